@@ -1,0 +1,38 @@
+"""What the compiler hands to the runtime: kernel source, and how to launch it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # as Triton spells it: "*bf16", "*i1", "i32", "i64", "fp64"
+    multiple_of: int = 1  # of the address in bytes, or of the integer
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """One variant of a kernel. Equal sources are built once.
+
+    The parameters are the pointers, then the sizes, then the scalars. None is a constexpr.
+    """
+
+    name: str
+    text: str  # a whole module, which defines the kernel under `name`
+    parameters: tuple[Parameter, ...]
+    threads: int
+    fp_fusion: bool = True  # may `a * b + c` round once?
+    has_checks: bool = False  # does it call `tl.device_assert`?
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: KernelSource
+    blocks: int  # every grid is one-dimensional; 0 launches nothing
+
+
+Chooser = Callable[[bool, tuple[int, ...]], Launch]
+"""Picks a variant, given whether every pointer is 16-byte aligned and the kernel's sizes."""

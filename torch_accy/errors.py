@@ -1,0 +1,52 @@
+"""The errors that torch_accy raises, and the place in the user's program that they name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op comes from: the user's line, and the ATen op that it is a part of."""
+
+    file: str = ""
+    line: int = 0
+    op: str = ""  # such as "aten.add"
+
+    @property
+    def location(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}" if self.file else "unknown"
+
+
+class AccyError(Exception):
+    """Base of every error that torch_accy raises."""
+
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        self.origin = origin
+        place = f"{origin.file}:{origin.line}" if origin and origin.file else ""
+        super().__init__(": ".join(filter(None, (place, origin and origin.op, message))))
+
+
+class InvalidOption(AccyError, ValueError):
+    """An option, mode or target that is not known, or a value that it cannot take."""
+
+
+class UnsupportedOperation(AccyError):
+    """An op has no rule, and `strict` forbids calling ATen for it."""
+
+
+class CapabilityMismatch(AccyError):
+    """A kernel needs something that the target GPU lacks."""
+
+
+class InvalidArtifact(AccyError):
+    """A graph, plan or kernel breaks the rules of its stage."""
+
+
+class WorkExhausted(AccyError):
+    """A stage would need more work than `work_limit` allows."""
+
+
+class InternalError(AccyError):
+    """A stage of the compiler failed. This is a fault in torch_accy."""
