@@ -1,0 +1,1 @@
+"""The accy graph: SSA over whole tensors, with nothing implicit."""

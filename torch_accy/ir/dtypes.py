@@ -1,0 +1,23 @@
+"""The dtypes that kernels handle, in the classes that ops accept."""
+
+from __future__ import annotations
+
+import torch
+
+BOOL = frozenset({torch.bool})
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+FLOATS = frozenset({torch.float32, torch.float64})
+NUMBERS = INTEGERS | FLOATS
+COMPUTED = BOOL | NUMBERS
+
+# These are moved, selected and converted. Arithmetic on them converts to float32 first.
+NARROW_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2})
+STORED = COMPUTED | NARROW_FLOATS
+
+
+def computed_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in NARROW_FLOATS else dtype
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

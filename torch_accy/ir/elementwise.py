@@ -1,0 +1,100 @@
+"""The table of elementwise ops. The operands of one op share a shape and a dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_accy.ir.dtypes import BOOL, COMPUTED, FLOATS, INTEGERS, NUMBERS
+from torch_accy.ir.graph import Op
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    name: str
+    arity: int = field(compare=False)
+    accepts: frozenset[torch.dtype] = field(compare=False, repr=False)
+    reference: Callable[..., torch.Tensor] = field(compare=False, repr=False)
+    cost: int = field(default=1, compare=False, repr=False)  # roughly, instructions in float32
+
+
+@dataclass(frozen=True)
+class Compare(Elementwise):
+    """An elementwise op whose result is bool."""
+
+
+def _divide_toward_zero(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.div(a, b, rounding_mode="trunc")
+
+
+NEG = Elementwise("neg", 1, NUMBERS, torch.neg)
+ABS = Elementwise("abs", 1, NUMBERS, torch.abs)
+ADD = Elementwise("add", 2, NUMBERS, torch.add)
+SUB = Elementwise("sub", 2, NUMBERS, torch.sub)
+MUL = Elementwise("mul", 2, NUMBERS, torch.mul)
+DIV = Elementwise("div", 2, FLOATS, torch.div, cost=3)
+FMA = Elementwise("fma", 3, FLOATS, lambda a, b, c: torch.addcmul(c, a, b))
+MAXIMUM = Elementwise("maximum", 2, NUMBERS, torch.maximum)  # keeps NaN
+MINIMUM = Elementwise("minimum", 2, NUMBERS, torch.minimum)
+POW = Elementwise("pow", 2, NUMBERS, torch.pow, cost=60)
+
+TRUNC_DIVIDE = Elementwise("trunc_divide", 2, INTEGERS, _divide_toward_zero, cost=20)
+FLOOR_DIVIDE = Elementwise("floor_divide", 2, NUMBERS, torch.floor_divide, cost=30)
+FMOD = Elementwise("fmod", 2, NUMBERS, torch.fmod, cost=20)  # the sign of the dividend
+REMAINDER = Elementwise("remainder", 2, NUMBERS, torch.remainder, cost=25)  # of the divisor
+
+NOT = Elementwise("not", 1, BOOL | INTEGERS, torch.bitwise_not)
+AND = Elementwise("and", 2, BOOL | INTEGERS, torch.bitwise_and)
+OR = Elementwise("or", 2, BOOL | INTEGERS, torch.bitwise_or)
+XOR = Elementwise("xor", 2, BOOL | INTEGERS, torch.bitwise_xor)
+# A shift by less than 0, or by the width or more, is undefined: the importer selects around it.
+SHIFT_LEFT = Elementwise("shift_left", 2, INTEGERS, torch.bitwise_left_shift)
+SHIFT_RIGHT = Elementwise("shift_right", 2, INTEGERS, torch.bitwise_right_shift)
+
+EQ = Compare("eq", 2, COMPUTED, torch.eq)
+NE = Compare("ne", 2, COMPUTED, torch.ne)
+LT = Compare("lt", 2, NUMBERS, torch.lt)
+LE = Compare("le", 2, NUMBERS, torch.le)
+GT = Compare("gt", 2, NUMBERS, torch.gt)
+GE = Compare("ge", 2, NUMBERS, torch.ge)
+
+FLOOR = Elementwise("floor", 1, FLOATS, torch.floor)
+CEIL = Elementwise("ceil", 1, FLOATS, torch.ceil)
+TRUNC = Elementwise("trunc", 1, FLOATS, torch.trunc)
+ROUND = Elementwise("rint", 1, FLOATS, torch.round)  # ties to even
+COPYSIGN = Elementwise("copysign", 2, FLOATS, torch.copysign)
+NEXTAFTER = Elementwise("nextafter", 2, FLOATS, torch.nextafter, cost=15)
+
+# From here on each op is the function of that name in CUDA's libdevice.
+SQRT = Elementwise("sqrt", 1, FLOATS, torch.sqrt, cost=8)
+RSQRT = Elementwise("rsqrt", 1, FLOATS, torch.rsqrt, cost=4)
+HYPOT = Elementwise("hypot", 2, FLOATS, torch.hypot, cost=25)
+EXP = Elementwise("exp", 1, FLOATS, torch.exp, cost=8)
+EXP2 = Elementwise("exp2", 1, FLOATS, torch.exp2, cost=4)
+EXPM1 = Elementwise("expm1", 1, FLOATS, torch.expm1, cost=25)
+LOG = Elementwise("log", 1, FLOATS, torch.log, cost=25)
+LOG2 = Elementwise("log2", 1, FLOATS, torch.log2, cost=25)
+LOG10 = Elementwise("log10", 1, FLOATS, torch.log10, cost=25)
+LOG1P = Elementwise("log1p", 1, FLOATS, torch.log1p, cost=30)
+SIN = Elementwise("sin", 1, FLOATS, torch.sin, cost=30)
+COS = Elementwise("cos", 1, FLOATS, torch.cos, cost=30)
+TAN = Elementwise("tan", 1, FLOATS, torch.tan, cost=35)
+ASIN = Elementwise("asin", 1, FLOATS, torch.asin, cost=25)
+ACOS = Elementwise("acos", 1, FLOATS, torch.acos, cost=25)
+ATAN = Elementwise("atan", 1, FLOATS, torch.atan, cost=25)
+ATAN2 = Elementwise("atan2", 2, FLOATS, torch.atan2, cost=45)
+SINH = Elementwise("sinh", 1, FLOATS, torch.sinh, cost=25)
+COSH = Elementwise("cosh", 1, FLOATS, torch.cosh, cost=15)
+TANH = Elementwise("tanh", 1, FLOATS, torch.tanh, cost=16)
+ASINH = Elementwise("asinh", 1, FLOATS, torch.asinh, cost=45)
+ACOSH = Elementwise("acosh", 1, FLOATS, torch.acosh, cost=45)
+ATANH = Elementwise("atanh", 1, FLOATS, torch.atanh, cost=40)
+ERF = Elementwise("erf", 1, FLOATS, torch.erf, cost=24)
+ERFC = Elementwise("erfc", 1, FLOATS, torch.erfc, cost=45)
+ERFCX = Elementwise("erfcx", 1, FLOATS, torch.special.erfcx, cost=45)
+ERFINV = Elementwise("erfinv", 1, FLOATS, torch.erfinv, cost=30)
+LGAMMA = Elementwise("lgamma", 1, FLOATS, torch.lgamma, cost=120)
+BESSEL_I0 = Elementwise("cyl_bessel_i0", 1, FLOATS, torch.special.i0, cost=45)
+BESSEL_I1 = Elementwise("cyl_bessel_i1", 1, FLOATS, torch.special.i1, cost=45)

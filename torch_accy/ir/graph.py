@@ -1,0 +1,98 @@
+"""Values, nodes and graphs. They compare by identity, and nothing changes once it is built."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from torch_accy.errors import Origin
+from torch_accy.ir.sizes import Hints, Shape, Size, product
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node does, with its attributes. Equal ops on equal operands give equal results."""
+
+
+@dataclass(frozen=True)
+class Type:
+    """A tensor that kernels can handle: strided, of a stored dtype, on the graph's device."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape | None = None  # only at the boundary, where a value is known to be in memory
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    type: Type | None  # None for what only calls can use: a token, a tensor on another device
+    node: Node
+    name: str = ""  # the user's name for it, where there is one; any text
+
+    @property
+    def tensor(self) -> Type:
+        assert self.type is not None, "an opaque value has no dtype or shape"
+        return self.type
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def in_memory(self) -> bool:
+        return self.type is None or self.type.strides is not None
+
+    def __repr__(self) -> str:
+        return f"<{self.name or self.node.op}: {self.type}>"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Op
+    operands: tuple[Value, ...]
+    origin: Origin
+    results: tuple[Value, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A program. `inputs` and `outputs` line up with the host function's list and tuple.
+
+    An input that is not a `Value` is a host scalar, given as its expression. An output that is
+    not a `Value` is None or a host scalar. Each output `Value` is in memory.
+    """
+
+    device: torch.device
+    inputs: tuple[Value | Size, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value | Size | None, ...]
+    hints: Hints = field(default_factory=dict)
+
+    @cached_property
+    def users(self) -> defaultdict[Value, list[Node]]:
+        """The nodes that use each value, in order, each once."""
+        users: defaultdict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                users[operand].append(node)
+        return users

@@ -1,0 +1,253 @@
+"""The ops of the accy graph, other than the elementwise table.
+
+A result's dtype and shape stand in its `Type`, so an op holds only what that leaves open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import sympy
+import torch
+
+from torch_accy.ir.graph import Op
+from torch_accy.ir.sizes import Shape, Size
+
+# Values from nothing
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """One value, repeated: a number that the dtype holds exactly, or a host expression."""
+
+    value: bool | int | float | sympy.Basic = field(compare=False)
+    spelling: str = field(init=False, repr=False)  # tells 0.0 from -0.0, and NaN equals itself
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "spelling", repr(self.value))
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """Each element's index along `dim`, as int64."""
+
+    dim: int
+
+
+@dataclass(frozen=True)
+class Random(Op):
+    """(seed: int64[]) -> 32 random bits for each element, as int32.
+
+    They are word `i % 4` of Philox4x32-10 with the seed as its key and the counter
+    `(low(i // 4), high(i // 4), draw, 0)`, where `i` is the element's row-major position.
+    """
+
+    draw: int
+
+
+# Elementwise
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """(condition, if_true, if_false), of any stored dtype."""
+
+
+@dataclass(frozen=True)
+class Convert(Op):
+    """Converts as `Tensor.to` does.
+
+    The conversions around arithmetic on a narrow float are `soft`. Where a soft narrowing meets a
+    soft widening in one kernel, both may be skipped. Any other conversion rounds.
+    """
+
+    soft: bool = False
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits as another dtype of the same width."""
+
+
+# Movement: each is a map from the result's index to an operand's
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """Operand dimension `i` becomes dimension `dims[i]`. Unless its size is 1, it is kept."""
+
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """The same elements in row-major order."""
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    """Result dimension `i` is operand dimension `order[i]`."""
+
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """`result[i] = operand[starts + i * steps]`, which is always within the operand."""
+
+    starts: Shape
+    steps: Shape
+
+
+@dataclass(frozen=True)
+class Reverse(Op):
+    dims: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """(operand, fill): `operand[i - low]` where that exists, else `fill[i]`. Negative crops."""
+
+    low: Shape
+
+
+@dataclass(frozen=True)
+class Concatenate(Op):
+    dim: int
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """(operand, *indices): `result[i] = operand[indices[0][i], indices[1][i], ...]`.
+
+    There is an int64 index of the result's shape for each dimension of the operand. One outside
+    `0 <= index < size` is an error; negative ones do not wrap. Sums of iotas times constants are
+    understood, so a dimension that is only passed through costs nothing.
+    """
+
+
+# Ops that combine elements
+
+Combine = Literal["sum", "prod", "max", "min"]  # on bool, max is "any" and min is "all"
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """(base, updates, mask, *indices): `base`, with each update where `mask` holds put in.
+
+    The mask and the indices have the updates' shape. Indices are as for `Gather`, and are checked
+    only where the mask holds. With no `combine`, any one of the updates to a place wins.
+    """
+
+    combine: Literal["sum", "max", "min"] | None
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Removes `axes`. Max and min keep NaN. Beyond `Combine`, with two results each:
+
+    - "argmax", "argmin": (x, positions) -> the extreme and its lowest position, NaN first;
+    - "softmax": (x) -> `max(x)` and `sum(exp(x - max(x)))`;
+    - "moments": (x) -> `sum(x)` and `sum((x - sum(x) / n) ** 2)`.
+
+    With `parts`, the reduced elements are dealt into that many parts, in an order that the
+    lowering chooses, and each result has a new first dimension with one entry for each part.
+    Every part but the last ones holds `chunk` elements.
+    """
+
+    kind: Combine | Literal["argmax", "argmin", "softmax", "moments"]
+    axes: tuple[int, ...]
+    parts: int | None = None
+    chunk: Size = None
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running result along `axis`, each element included in its own."""
+
+    kind: Combine | Literal["logaddexp"]
+    axis: int
+
+
+# The boundary: values that are in memory, with strides
+
+
+@dataclass(frozen=True, eq=False)
+class Unique(Op):
+    """An op that equals no other, so that it is never merged."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Unique):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Captured(Unique):
+    """A tensor or other object that the graph holds on to."""
+
+    value: object = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Store(Op):
+    """(x) -> a new buffer that holds x, with the result's strides, which do not overlap.
+
+    A buffer that the caller can reach gets an `identity` of its own. Others are only read, so
+    equal ones may be merged.
+    """
+
+    identity: int | None = None
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """(base in memory) -> the result's shape and strides, `offset` elements after base's first."""
+
+    offset: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Unique):
+    """(input, x) -> the input, once it holds x. Every other use of the input sees the old value."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands for the node's operand of this number, within a call's arguments."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Unique):
+    """Runs `target(*args, **kwargs)` on the host, on operands that are in memory.
+
+    The arguments are nested lists, tuples and dicts of `Operand`s, host expressions and any other
+    object. Result `i` is what the call returns, subscripted by each of `paths[i]` in turn.
+    `binds` defines symbols: each by a function of what the call returns.
+    """
+
+    target: Callable[..., Any]
+    name: str  # such as "aten.mm"
+    kind: Literal["library", "fallback", "host"]  # a host call launches nothing
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    paths: tuple[tuple[int, ...], ...]
+    binds: tuple[tuple[sympy.Symbol, Callable[[Any], Any]], ...] = ()
+    # "ordered" keeps its place among such calls and is never dropped: a random draw, a collective.
+    # "barrier" may change its operands, so nothing moves across it.
+    effect: Literal["none", "ordered", "barrier"] = "none"
+    aliases: bool = False  # may a result share memory with an operand?
+    reason: str = ""  # why a fallback is one
+
+
+def atomic_dtypes(combine: str) -> frozenset[torch.dtype]:
+    """The dtypes in which a `Scatter` can combine. Floats have no atomic that keeps NaN."""
+    integers = frozenset({torch.int32, torch.int64})
+    return integers | {torch.float32, torch.float64} if combine == "sum" else integers

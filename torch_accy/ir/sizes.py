@@ -1,0 +1,92 @@
+"""Sizes: plain ints where they are known, sympy expressions where they are not.
+
+A size is kept normal (an `int` if constant, else expanded), so `==` compares sizes and a static
+graph never calls sympy. Every question about symbols answers "yes" only if that is proved.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import sympy
+
+Size: TypeAlias = Any  # int | sympy.Expr; sympy has no type information
+Shape: TypeAlias = tuple[Size, ...]
+Hints: TypeAlias = Mapping[sympy.Symbol, int]
+
+# What a size that depends on data is taken to be, when a choice affects only speed.
+_UNKNOWN_SIZE = 1024
+
+
+def normal(size: Size) -> Size:
+    return size if type(size) is int else _expanded(size)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _expanded(size: Size) -> Size:
+    expanded = sympy.expand(size, deep=True, power_base=False, power_exp=False, log=False)
+    return int(expanded) if expanded.is_Integer else expanded
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return normal(math.prod(sizes))
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor`, if that is sure to be whole."""
+    if type(size) is int and type(divisor) is int:
+        return size // divisor if divisor and size % divisor == 0 else None
+    return None if divisor == 0 else _symbolic_quotient(size, divisor)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
+    ratio = sympy.sympify(size) / divisor
+    ratio = sympy.cancel(ratio) if getattr(divisor, "is_Add", False) else sympy.expand(ratio)
+    whole = all(term.as_numer_denom()[1] == 1 for term in sympy.Add.make_args(ratio))
+    return normal(ratio) if whole else None
+
+
+def at_most(a: Size, b: Size) -> bool:
+    gap = normal(b - a)
+    return gap >= 0 if type(gap) is int else _never_negative(gap)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _never_negative(size: Size) -> bool:
+    # sympy misses `a * b - a >= 0`, but sees it once each symbol counts up from zero.
+    from_zero = {
+        symbol: sympy.Dummy(integer=True, nonnegative=True) + 1
+        for symbol in size.free_symbols
+        if symbol.is_positive and symbol.is_integer
+    }
+    return bool(size.is_nonnegative or sympy.expand(size.xreplace(from_zero)).is_nonnegative)
+
+
+def symbols_of(sizes: Iterable[Size]) -> set[sympy.Symbol]:
+    return {s for size in sizes if isinstance(size, sympy.Basic) for s in size.free_symbols}
+
+
+def hint(size: Size, hints: Hints) -> int:
+    """The value that `size` had while tracing. It guides speed and never correctness."""
+    if type(size) is int:
+        return size
+    values = {s: sympy.Integer(hints.get(s, _UNKNOWN_SIZE)) for s in size.free_symbols}
+    return int(size.xreplace(values))
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """The strides of a tensor without gaps. `order` lists its dimensions from the slowest."""
+    strides: list[Size] = [1] * len(shape)
+    step: Size = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        strides[dim] = step
+        step = normal(step * shape[dim])
+    return tuple(strides)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
