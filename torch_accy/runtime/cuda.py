@@ -1,0 +1,90 @@
+"""Launches compiled kernels on a CUDA device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_accy import torch_private
+from torch_accy.artifact import Chooser, KernelSource, Parameter
+from torch_accy.runtime import cubin
+from torch_accy.runtime.executor import (
+    ALIGNMENT,
+    REMEMBERED_CHOICES,
+    Host,
+    Kernel,
+    check_launch,
+    check_numbers,
+)
+from torch_accy.runtime.module import TRITON_LOCK
+from torch_accy.runtime.triton_private import Launcher
+
+
+@dataclass(frozen=True)
+class CudaDevice:
+    index: int
+
+    def kernel(self, choose: Chooser) -> Kernel:
+        @lru_cache(REMEMBERED_CHOICES)
+        def prepare(aligned: bool, sizes: tuple[int, ...]) -> _Ready | None:
+            launch = choose(aligned, sizes)
+            if launch.blocks == 0:
+                return None
+            scalars = check_launch(launch, sizes)
+            can_break = any(p.type == "i32" or p.multiple_of > 1 for p in scalars)
+            with TRITON_LOCK:
+                launcher = _load(launch.source, self.index)
+            return _Ready(launcher, launch.blocks, launch.source, scalars if can_break else ())
+
+        def run(
+            stream: int,
+            tensors: tuple[Tensor, ...],
+            sizes: tuple[int, ...] = (),
+            scalars: tuple[int | float, ...] = (),
+        ) -> None:
+            pointers = tuple(map(Tensor.data_ptr, tensors))
+            bits = 0
+            for pointer in pointers:
+                bits |= pointer
+            ready = prepare(bits % ALIGNMENT == 0, sizes)
+            if ready is not None:
+                launcher, blocks, source, checked = ready
+                if checked:
+                    check_numbers(source, checked, scalars)
+                launcher(blocks, stream, pointers + sizes + scalars)
+
+        return run
+
+    def bind(self, host: Host) -> Callable[[list[Any]], Any]:
+        # A new thread, such as autograd's, has no context. Switching to a device other than 0 gives
+        # it one. On device 0 nothing switches, and Triton then takes that device's primary context.
+        index = self.index
+        enter, leave = torch_private.exchange_cuda_device, torch_private.restore_cuda_device
+        current_stream = torch_private.current_cuda_stream
+
+        def run(args: list[Any]) -> Any:
+            previous = enter(index)
+            try:
+                return host(args, current_stream(index))
+            finally:
+                leave(previous)
+
+        return run
+
+
+class _Ready(NamedTuple):
+    launcher: Launcher
+    blocks: int
+    source: KernelSource
+    checked: tuple[Parameter, ...]  # the scalars, if a value can break what they declare
+
+
+@cache
+def _load(source: KernelSource, index: int) -> Launcher:
+    major, minor = torch.cuda.get_device_capability(index)
+    return cubin.build(source, 10 * major + minor).load()

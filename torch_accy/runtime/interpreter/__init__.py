@@ -1,0 +1,10 @@
+"""Runs kernel source on CPU tensors, through Triton's front end and its interpreter's builder.
+
+Nothing of Triton is patched: `language` makes a copy of each function, in whose scope `tl` is bound
+to `builder`. The builder computes with numpy and reaches tensors through `memory`.
+"""
+
+from torch_accy.runtime.interpreter.launch import Interpreter
+from torch_accy.runtime.interpreter.observation import LaunchRecord, Traffic, observe
+
+__all__ = ["Interpreter", "LaunchRecord", "Traffic", "observe"]

@@ -1,0 +1,18 @@
+"""Uses a function of torch for what numpy lacks, without showing it to the user's tools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_accy.runtime.interpreter.memory import Array
+
+
+def borrow(function: Callable[[Tensor], Tensor], data: Array) -> Array:
+    """Profilers, dispatch modes and autocast belong to a thread, so a new thread has none."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: function(torch.from_numpy(np.array(data))).numpy()).result()

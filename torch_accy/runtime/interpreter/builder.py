@@ -1,0 +1,213 @@
+"""What each of Triton's instructions does, where its own interpreter differs from a GPU or is slow.
+
+The names and the order of arguments are those of `InterpreterBuilder`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from torch_accy.errors import InvalidArtifact
+from torch_accy.runtime import triton_private
+from torch_accy.runtime.interpreter.casts import HELD_AS_BITS, decode, encode, numpy_dtype
+from torch_accy.runtime.interpreter.memory import Array, Memory
+
+
+class Lanes(triton_private.TensorHandle):
+    """The data of a block, or of a scalar, which has one lane. Nothing writes to it."""
+
+    def __init__(self, data: Array, dtype: Any) -> None:
+        self.data = data
+        self.dtype = dtype
+
+    def holding(self, data: Array) -> Lanes:
+        return Lanes(data, self.dtype)
+
+
+class Pointers(Lanes):
+    """Offsets, in elements, into the memory of the argument that they come from."""
+
+    def __init__(self, data: Array, dtype: Any, memory: Memory) -> None:
+        self.data = data
+        self.dtype = dtype
+        self.memory = memory
+
+    def holding(self, data: Array) -> Pointers:
+        return Pointers(data, self.dtype, self.memory)
+
+
+class Builder(triton_private.InterpreterBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.options = triton_private.InterpreterOptions(debug=True, sanitize_overflow=False)
+        self.has_checks = False
+
+    # Shapes. These are views, so a broadcast costs no memory.
+
+    def create_splat(self, block: Any, x: Lanes) -> Lanes:
+        shape = tuple(block.shape)
+        return x.holding(np.ndarray(shape, x.data.dtype, x.data, 0, (0,) * len(shape)))
+
+    def create_broadcast(self, x: Lanes, shape: Sequence[int]) -> Lanes:
+        return x.holding(np.broadcast_to(x.data, tuple(shape)))
+
+    def create_expand_dims(self, x: Lanes, axis: int) -> Lanes:
+        return x.holding(x.data[(slice(None),) * axis + (None,)])
+
+    def create_reshape(self, x: Lanes, shape: Sequence[int], allow_reorder: bool) -> Lanes:
+        return x.holding(x.data.reshape(shape))
+
+    def create_trans(self, x: Lanes, order: Sequence[int]) -> Lanes:
+        return x.holding(x.data.transpose(order))
+
+    # Arithmetic
+
+    def unary_op(self, x: Lanes, op: Callable[..., Array]) -> Lanes:
+        return Lanes(op(operand(x)), x.dtype)
+
+    def binary_op(self, x: Lanes, y: Lanes, op: Callable[..., Array]) -> Lanes:
+        if x.data.dtype == bool and op in (np.add, np.subtract):
+            op = np.bitwise_xor  # one-bit integers wrap
+        data = op(operand(x), y.data)
+        return Lanes(data, tl.int1 if data.dtype == bool else x.dtype)
+
+    def create_idiv(self, x: Lanes, y: Lanes) -> Lanes:
+        return self.binary_op(x, y, _truncated_quotient)
+
+    def create_srem(self, x: Lanes, y: Lanes) -> Lanes:
+        return self.binary_op(x, y, lambda a, b: a - _truncated_quotient(a, b) * b)
+
+    def create_ashr(self, x: Lanes, y: Lanes) -> Lanes:
+        signed = f"i{x.data.itemsize}"
+        return x.holding((x.data.view(signed) >> y.data.view(signed)).view(x.data.dtype))
+
+    def create_lshr(self, x: Lanes, y: Lanes) -> Lanes:
+        unsigned = f"u{x.data.itemsize}"
+        return x.holding((x.data.view(unsigned) >> y.data.view(unsigned)).view(x.data.dtype))
+
+    def create_minnumf(self, x: Lanes, y: Lanes) -> Lanes:
+        return self.binary_op(x, y, np.fmin)
+
+    def create_maxnumf(self, x: Lanes, y: Lanes) -> Lanes:
+        return self.binary_op(x, y, np.fmax)
+
+    def create_fma(self, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
+        wide = np.longdouble if z.data.dtype == np.float64 else np.float64
+        return z.holding((operand(x).astype(wide) * y.data + z.data).astype(z.data.dtype))
+
+    def create_select(self, condition: Lanes, x: Lanes, y: Lanes) -> Lanes:
+        if isinstance(x, Pointers) and x.memory is not y.memory:
+            raise InvalidArtifact("the interpreter cannot mix pointers into two arguments")
+        return x.holding(np.where(condition.data, x.data, y.data))
+
+    def create_dot(self, x: Lanes, y: Lanes, total: Lanes, *precision: Any) -> Lanes:
+        a, b = decode(x.data, x.dtype), decode(y.data, y.dtype)
+        return total.holding(np.matmul(a, b, dtype=total.data.dtype) + total.data)
+
+    # Conversions
+
+    def get_bf16(self, value: float) -> Lanes:
+        return self.cast_impl(self.get_fp32(value), tl.bfloat16)
+
+    def cast_impl(self, x: Lanes, to: Any, *rounding: Any) -> Lanes:
+        return Lanes(encode(decode(x.data, x.dtype), to.scalar), to.scalar)
+
+    create_fp_to_fp = cast_impl
+
+    def create_fp_to_ui(self, x: Lanes, to: Any) -> Lanes:
+        unsigned = getattr(tl, f"uint{to.scalar.primitive_bitwidth}")
+        return self.cast_impl(x if unsigned == tl.uint64 else self.cast_impl(x, tl.int64), unsigned)
+
+    def create_bitcast(self, x: Lanes, to: Any) -> Lanes:
+        if not isinstance(x, Pointers):
+            return Lanes(x.data.view(numpy_dtype(to.scalar)), to.scalar)
+        if numpy_dtype(to.scalar.element_ty).itemsize != x.memory.width:
+            raise InvalidArtifact("the interpreter cannot change the width of a pointer's elements")
+        return Pointers(x.data, to.scalar, x.memory)
+
+    def create_ptr_to_int(self, x: Pointers, to: Any) -> Lanes:
+        return Lanes(x.memory.address + x.memory.width * x.data, tl.int64)
+
+    def create_int_to_ptr(self, x: Lanes, to: Any) -> Pointers:
+        raise InvalidArtifact("the interpreter cannot check a pointer made from an integer")
+
+    # Memory. The arguments that are ignored are hints for the cache.
+
+    def create_addptr(self, x: Pointers, offset: Lanes) -> Pointers:
+        return x.holding(np.add(x.data, offset.data, dtype=np.int64, casting="unsafe"))
+
+    def create_load(self, at: Pointers, *hints: Any) -> Lanes:
+        dtype = at.dtype.element_ty
+        return Lanes(at.memory.load(at.data).view(numpy_dtype(dtype)), dtype)
+
+    def create_masked_load(
+        self, at: Pointers, mask: Lanes, other: Lanes | None, *hints: Any
+    ) -> Lanes:
+        if mask.data.all():
+            return self.create_load(at)
+        loaded = self.create_load(at.holding(at.data[mask.data]))
+        data = np.empty(at.data.shape, loaded.data.dtype)
+        if other is None:
+            data.view(np.uint8).fill(0xFF)  # undefined on a GPU, so NaN or -1 here
+        else:
+            data[...] = other.data.view(data.dtype)
+        data[mask.data] = loaded.data
+        return loaded.holding(data)
+
+    def create_store(self, at: Pointers, x: Lanes, *hints: Any) -> None:
+        at.memory.store(at.data, x.data)
+
+    def create_masked_store(self, at: Pointers, x: Lanes, mask: Lanes, *hints: Any) -> None:
+        active = ... if mask.data.all() else mask.data
+        at.memory.store(at.data[active], x.data[active])
+
+    def create_atomic_rmw(self, op: Any, at: Pointers, x: Lanes, mask: Lanes, *order: Any) -> Lanes:
+        at, active = at.holding(at.data[mask.data]), x.holding(x.data[mask.data])
+        at.memory.access("load", at.data)
+        at.memory.access("store", at.data)
+        before = np.zeros(x.data.shape, x.data.dtype)
+        if x.dtype == tl.bfloat16:
+            before[mask.data] = _add_bf16(at.memory.elements, at.data, active.data)
+        elif at.data.size:
+            addresses = Lanes(self.create_ptr_to_int(at, tl.int64).data.view(np.uint64), at.dtype)
+            every = Lanes(np.ones(at.data.shape, bool), tl.int1)
+            before[mask.data] = super().create_atomic_rmw(op, addresses, active, every, *order).data
+        return x.holding(before)
+
+    def create_assert(self, condition: Lanes, message: str) -> None:
+        if not self.has_checks:
+            raise InvalidArtifact("`tl.device_assert` is only compiled in a source with has_checks")
+        if not condition.data.all():
+            raise IndexError(message)
+
+
+def operand(x: Lanes) -> Array:
+    """The numbers in `x`, to compute on."""
+    if x.dtype.name in HELD_AS_BITS:
+        raise InvalidArtifact(f"arithmetic on {x.dtype}: widen it to fp32 first")
+    return x.data
+
+
+def _truncated_quotient(a: Array, b: Array) -> Array:
+    quotient: Array = a // b
+    if a.min() < 0 or b.min() < 0:
+        quotient += (quotient < 0) & (quotient * b != a)
+    return quotient
+
+
+def _add_bf16(elements: Array, offsets: Array, addends: Array) -> Array:
+    """Rounds after each addition. Pass k makes the k-th addition to every address at once."""
+    before = np.empty_like(addends)
+    order = np.argsort(offsets, kind="stable")
+    _, starts, counts = np.unique(offsets[order], return_index=True, return_counts=True)
+    for k in range(counts.max(initial=0)):
+        starts, counts = starts[counts > k], counts[counts > k]
+        lanes = order[starts + k]
+        before[lanes] = elements[offsets[lanes]]
+        total = decode(before[lanes], tl.bfloat16) + decode(addends[lanes], tl.bfloat16)
+        elements[offsets[lanes]] = encode(total, tl.bfloat16)
+    return before

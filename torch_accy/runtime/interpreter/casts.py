@@ -1,0 +1,56 @@
+"""Conversions between numbers, rounded as torch rounds them.
+
+numpy has no bf16 or fp8, so a block of one of these holds its bits.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_accy.runtime import triton_private
+from torch_accy.runtime.interpreter.borrowed import borrow
+from torch_accy.runtime.interpreter.memory import Array
+
+_FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+HELD_AS_BITS = frozenset({"bf16", *_FP8})
+_BF16_NAN = 0x7FC0
+
+_numpy_dtypes: dict[str, np.dtype[Any]] = {}
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    if dtype.name not in _numpy_dtypes:
+        _numpy_dtypes[dtype.name] = triton_private.numpy_dtype(dtype)
+    return _numpy_dtypes[dtype.name]
+
+
+def decode(data: Array, dtype: Any) -> Array:
+    """The numbers that a block of `dtype` stands for."""
+    if dtype.name == "bf16":
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    if dtype.name in _FP8:
+        return _fp8_values(dtype.name).take(data)
+    return data
+
+
+def encode(numbers: Array, dtype: Any) -> Array:
+    """The block of `dtype` that is nearest to `numbers`."""
+    if dtype.name == "fp16" or dtype.name in HELD_AS_BITS:
+        numbers = numbers.astype(np.float32, copy=False)
+    if dtype.name == "bf16":
+        bits = numbers.view(np.uint32)
+        rounded = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+        rounded[np.isnan(numbers)] = _BF16_NAN
+        return rounded
+    if dtype.name in _FP8:
+        return borrow(lambda x: x.to(_FP8[dtype.name]).view(torch.uint8), numbers)
+    return numbers.astype(numpy_dtype(dtype), copy=False)
+
+
+@cache
+def _fp8_values(name: str) -> Array:
+    return borrow(lambda bits: bits.view(_FP8[name]).float(), np.arange(256, dtype=np.uint8))

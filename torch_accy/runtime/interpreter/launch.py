@@ -1,0 +1,90 @@
+"""One interpreted launch: the arguments, then each program in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torch_accy.artifact import Chooser, KernelSource, Launch
+from torch_accy.runtime import triton_private
+from torch_accy.runtime.executor import (
+    ALIGNMENT,
+    REMEMBERED_CHOICES,
+    Host,
+    Kernel,
+    check_launch,
+    check_numbers,
+)
+from torch_accy.runtime.interpreter.builder import Pointers
+from torch_accy.runtime.interpreter.language import translate
+from torch_accy.runtime.interpreter.memory import Memory
+from torch_accy.runtime.interpreter.observation import OBSERVERS, LaunchRecord
+from torch_accy.runtime.interpreter.values import BUILDER, Value, scalar
+from torch_accy.runtime.module import TRITON_LOCK, define
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    reverse: bool = False  # run the programs last to first
+
+    def kernel(self, choose: Chooser) -> Kernel:
+        remembered = lru_cache(REMEMBERED_CHOICES)(choose)
+
+        def run(
+            stream: int,
+            tensors: tuple[Tensor, ...],
+            sizes: tuple[int, ...] = (),
+            scalars: tuple[int | float, ...] = (),
+        ) -> None:
+            aligned = all(tensor.data_ptr() % ALIGNMENT == 0 for tensor in tensors)
+            launch = remembered(aligned, sizes)
+            if launch.blocks != 0:
+                check_numbers(launch.source, check_launch(launch, sizes), scalars)
+                self._launch(launch, tensors, sizes + scalars)
+
+        return run
+
+    def bind(self, host: Host) -> Callable[[list[Any]], Any]:
+        return lambda args: host(args, 0)
+
+    def _launch(
+        self, launch: Launch, tensors: tuple[Tensor, ...], numbers: tuple[int | float, ...]
+    ) -> None:
+        source, observers = launch.source, OBSERVERS.get()
+        pointers = [p for p in source.parameters if p.type.startswith("*")]
+        memories = [
+            Memory(source, parameter, tensor, counted=bool(observers))
+            for parameter, tensor in zip(pointers, tensors, strict=True)
+        ]
+        programs = range(launch.blocks)
+        if self.reverse or any(observer.reverse for observer in observers):
+            programs = programs[::-1]
+
+        with TRITON_LOCK, np.errstate(all="ignore"):
+            function, types = _prepare(source)
+            arguments = list(map(_argument, (*memories, *numbers), types))
+            BUILDER.grid_dim = (launch.blocks, 1, 1)
+            BUILDER.has_checks = source.has_checks
+            for program in programs:
+                BUILDER.grid_idx = (program, 0, 0)
+                function(*arguments)
+
+        for observer in observers:
+            traffic = {memory.name: memory.traffic() for memory in memories}
+            observer.records.append(LaunchRecord(source, launch.blocks, traffic))
+
+
+@cache
+def _prepare(source: KernelSource) -> tuple[Callable[..., None], list[Any]]:
+    return translate(define(source)), [triton_private.parse_type(p.type) for p in source.parameters]
+
+
+def _argument(given: Memory | int | float, dtype: Any) -> Value:
+    if isinstance(given, Memory):
+        return Value(Pointers(np.array([given.start], np.int64), dtype, given), dtype)
+    return scalar(given, dtype)

@@ -1,0 +1,95 @@
+"""The values of an interpreted kernel. Triton's own rules give their types."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from torch_accy.runtime import triton_private
+from torch_accy.runtime.interpreter.builder import Builder, Lanes, Pointers
+from torch_accy.runtime.interpreter.casts import encode, numpy_dtype
+from torch_accy.runtime.interpreter.memory import Array
+
+
+class Value(tl.tensor):
+    """A `tl.tensor` whose operators and methods run at once."""
+
+    def __init__(self, handle: Any, type: Any) -> None:
+        dtype = type.scalar
+        # Triton's instructions have no signed or unsigned types; only its values do.
+        if handle is not None and not isinstance(handle, Pointers):
+            if handle.dtype is not dtype or not isinstance(handle, Lanes):
+                handle = Lanes(handle.data.view(numpy_dtype(dtype)), dtype)
+        self.handle, self.type, self.dtype = handle, type, dtype
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.handle.data.shape if self.type.is_block() else ()
+
+    @property
+    def shape(self) -> Any:
+        return tl.tuple([tl.constexpr(extent) for extent in self.extents])
+
+    @property
+    def numel(self) -> Any:
+        return tl.constexpr(self.handle.data.size)
+
+
+class _Semantic(triton_private.TritonSemantic):
+    """Triton's rules, with short cuts for the cases that every kernel is full of."""
+
+    tensor = Value
+
+    def to_tensor(self, x: Any, check_type: bool = True) -> Any:
+        return adopt(x) if isinstance(x, tl.tensor) else super().to_tensor(x, check_type)
+
+    def broadcast_impl_value(self, x: Any, y: Any) -> tuple[Value, Value]:
+        x, y = adopt(x), adopt(y)
+        left, right = x.extents, y.extents
+        if left == right:
+            return x, y
+        extents = _broadcast_shapes(left, right)
+        return _stretched(x, left, extents), _stretched(y, right, extents)
+
+    def _bool_like(self, x: Value) -> Any:
+        return block_type(tl.int1, x.extents)
+
+
+BUILDER = Builder()
+SEMANTIC = _Semantic(BUILDER)
+
+_broadcast_shapes = cache(np.broadcast_shapes)
+_block_types: dict[tuple[str, tuple[int, ...]], Any] = {}
+
+
+def block_type(dtype: Any, extents: tuple[int, ...]) -> Any:
+    key = dtype.name, extents
+    if key not in _block_types:
+        _block_types[key] = tl.block_type(dtype, list(extents)) if extents else dtype
+    return _block_types[key]
+
+
+def _stretched(x: Value, present: tuple[int, ...], extents: tuple[int, ...]) -> Value:
+    if present == extents:
+        return x
+    type = block_type(x.dtype, extents)
+    if present:
+        return Value(BUILDER.create_broadcast(x.handle, extents), type)
+    return Value(BUILDER.create_splat(type, x.handle), type)
+
+
+def adopt(result: Any) -> Any:
+    """Some builtins make a plain `tl.tensor`, whatever their semantic says."""
+    return Value(result.handle, result.type) if type(result) is tl.tensor else result
+
+
+def block(data: Array, dtype: Any) -> Value:
+    """A value of the shape of `data`."""
+    return Value(Lanes(np.atleast_1d(data), dtype), block_type(dtype, data.shape))
+
+
+def scalar(number: int | float, dtype: Any) -> Value:
+    return Value(Lanes(encode(np.array([number]), dtype), dtype), dtype)
