@@ -100,9 +100,9 @@ class Builder(triton_private.InterpreterBuilder):
         return z.holding((operand(x).astype(wide) * y.data + z.data).astype(z.data.dtype))
 
     def create_select(self, condition: Lanes, x: Lanes, y: Lanes) -> Lanes:
-        if isinstance(x, Pointers) and x.memory is not y.memory:
+        if isinstance(x, Pointers) and isinstance(y, Pointers) and x.memory is not y.memory:
             raise InvalidArtifact("the interpreter cannot mix pointers into two arguments")
-        return x.holding(np.where(condition.data, x.data, y.data))
+        return x.holding(np.where(condition.data, x.data, y.data.view(x.data.dtype)))
 
     def create_dot(self, x: Lanes, y: Lanes, total: Lanes, *precision: Any) -> Lanes:
         a, b = decode(x.data, x.dtype), decode(y.data, y.dtype)

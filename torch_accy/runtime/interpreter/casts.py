@@ -16,6 +16,7 @@ from torch_accy.runtime.interpreter.borrowed import borrow
 from torch_accy.runtime.interpreter.memory import Array
 
 _FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+_NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16, **_FP8}
 HELD_AS_BITS = frozenset({"bf16", *_FP8})
 _BF16_NAN = 0x7FC0
 
@@ -39,15 +40,17 @@ def decode(data: Array, dtype: Any) -> Array:
 
 def encode(numbers: Array, dtype: Any) -> Array:
     """The block of `dtype` that is nearest to `numbers`."""
-    if dtype.name == "fp16" or dtype.name in HELD_AS_BITS:
-        numbers = numbers.astype(np.float32, copy=False)
+    if dtype.name in _NARROW and (dtype.name in _FP8 or numbers.dtype == np.float64):
+        # Versions of torch differ on what overflows in fp8, and on whether fp64 is rounded twice.
+        narrow = _NARROW[dtype.name]
+        bits = borrow(lambda x: x.flatten().to(narrow).view(torch.uint8), numbers)
+        return bits.view(numpy_dtype(dtype)).reshape(numbers.shape)
     if dtype.name == "bf16":
+        numbers = numbers.astype(np.float32, copy=False)
         bits = numbers.view(np.uint32)
         rounded = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
         rounded[np.isnan(numbers)] = _BF16_NAN
         return rounded
-    if dtype.name in _FP8:
-        return borrow(lambda x: x.to(_FP8[dtype.name]).view(torch.uint8), numbers)
     return numbers.astype(numpy_dtype(dtype), copy=False)
 
 

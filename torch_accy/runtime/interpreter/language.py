@@ -62,7 +62,10 @@ class _Module:
 
 
 def _on_first_use(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: translate(function)(*args, **kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return translate(function)(*args, **kwargs)
+
+    return method
 
 
 for _name, _member in vars(tl.tensor).items():

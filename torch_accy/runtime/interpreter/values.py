@@ -9,9 +9,11 @@ import numpy as np
 import triton.language as tl
 
 from torch_accy.runtime import triton_private
-from torch_accy.runtime.interpreter.builder import Builder, Lanes, Pointers
+from torch_accy.runtime.interpreter.builder import Builder, Lanes
 from torch_accy.runtime.interpreter.casts import encode, numpy_dtype
 from torch_accy.runtime.interpreter.memory import Array
+
+_NEVER_PROMOTED = frozenset({"int1", "int32", "int64", "uint32", "uint64", "fp32", "fp64"})
 
 
 class Value(tl.tensor):
@@ -20,9 +22,9 @@ class Value(tl.tensor):
     def __init__(self, handle: Any, type: Any) -> None:
         dtype = type.scalar
         # Triton's instructions have no signed or unsigned types; only its values do.
-        if handle is not None and not isinstance(handle, Pointers):
-            if handle.dtype is not dtype or not isinstance(handle, Lanes):
-                handle = Lanes(handle.data.view(numpy_dtype(dtype)), dtype)
+        ready = handle is None or (handle.dtype is dtype and isinstance(handle, Lanes))
+        if not ready and not dtype.is_ptr():
+            handle = Lanes(handle.data.view(numpy_dtype(dtype)), dtype)
         self.handle, self.type, self.dtype = handle, type, dtype
 
     @property
@@ -46,6 +48,14 @@ class _Semantic(triton_private.TritonSemantic):
     def to_tensor(self, x: Any, check_type: bool = True) -> Any:
         return adopt(x) if isinstance(x, tl.tensor) else super().to_tensor(x, check_type)
 
+    def cast(self, x: Any, to: Any, fp_downcast_rounding: str | None = None) -> Any:
+        return x if x.dtype is to else super().cast(x, to, fp_downcast_rounding)
+
+    def binary_op_type_checking_impl(self, x: Any, y: Any, *rules: Any, **named: Any) -> Any:
+        if type(x) is type(y) is Value and x.dtype is y.dtype and x.dtype.name in _NEVER_PROMOTED:
+            return self.broadcast_impl_value(x, y)
+        return super().binary_op_type_checking_impl(x, y, *rules, **named)
+
     def broadcast_impl_value(self, x: Any, y: Any) -> tuple[Value, Value]:
         x, y = adopt(x), adopt(y)
         left, right = x.extents, y.extents
@@ -58,6 +68,16 @@ class _Semantic(triton_private.TritonSemantic):
         return block_type(tl.int1, x.extents)
 
 
+class _BlockType(tl.block_type):
+    """Triton's types are slow to make, so each is made once."""
+
+    def with_element_ty(self, dtype: Any) -> Any:
+        return block_type(dtype, tuple(self.shape))
+
+    def to_ir(self, builder: Builder) -> Any:
+        return self
+
+
 BUILDER = Builder()
 SEMANTIC = _Semantic(BUILDER)
 
@@ -68,7 +88,7 @@ _block_types: dict[tuple[str, tuple[int, ...]], Any] = {}
 def block_type(dtype: Any, extents: tuple[int, ...]) -> Any:
     key = dtype.name, extents
     if key not in _block_types:
-        _block_types[key] = tl.block_type(dtype, list(extents)) if extents else dtype
+        _block_types[key] = _BlockType(dtype, list(extents)) if extents else dtype
     return _block_types[key]
 
 
@@ -88,7 +108,7 @@ def adopt(result: Any) -> Any:
 
 def block(data: Array, dtype: Any) -> Value:
     """A value of the shape of `data`."""
-    return Value(Lanes(np.atleast_1d(data), dtype), block_type(dtype, data.shape))
+    return Value(Lanes(data if data.ndim else data[None], dtype), block_type(dtype, data.shape))
 
 
 def scalar(number: int | float, dtype: Any) -> Value:
