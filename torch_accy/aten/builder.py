@@ -1,0 +1,233 @@
+"""The builder that rules are written with. It adds PyTorch's broadcasting and promotion.
+
+Narrow floats are handled here and nowhere else: `widen` and `promote` on the way into a rule,
+`fit` on the way out.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+
+from torch_accy.aten.registry import Rule, aten
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Arg, Builder
+from torch_accy.ir.dtypes import NARROW_FLOATS, computed_as
+from torch_accy.ir.graph import Type, Value
+from torch_accy.ir.scalars import identity
+from torch_accy.ir.sizes import Shape, Size, at_most, normal, product
+from torch_accy.torch_private import FloorDiv, Max, Min
+
+Dims: TypeAlias = "int | Sequence[int] | None"
+
+
+class AtenBuilder(Builder):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.results: Sequence[Type | None] = ()  # as traced, for the op that is being imported
+        self._seed: Value | None = None
+        self._draws = itertools.count()
+
+    @property
+    def result(self) -> Type:
+        """The traced type of the op's first result. Its strides are eager's."""
+        return next(type_ for type_ in self.results if type_ is not None)
+
+    def run(self, rule: Rule, results: Sequence[Type | None], *args: Any, **kwargs: Any) -> Any:
+        """Applies a rule, and fits what it returns to `results`. Returns a list."""
+        values: Any = [None] * len(results)
+        outer, self.results = self.results, results
+        try:
+            if any(type_ and 0 not in type_.shape for type_ in results):
+                values = rule(self, *args, **kwargs)
+        finally:
+            self.results = outer
+        values = [values] if isinstance(values, Value) else values
+        return [type_ and self.fit(x, type_) for x, type_ in zip(values, results, strict=True)]
+
+    def fit(self, x: Value, type_: Type) -> Value:
+        if 0 in type_.shape:
+            return self.constant(0, type_.dtype, type_.shape)
+        x = self.convert(x, type_.dtype, soft=is_rounding(x.dtype, type_.dtype))
+        if x.shape == type_.shape:
+            return x
+        if x.rank == len(type_.shape) and x.numel != product(type_.shape):
+            return self.expand(x, type_.shape)
+        return self.reshape(x, type_.shape)
+
+    # Dtypes
+
+    def widen(self, x: Value, *, exact: bool = False) -> Value:
+        """`x` in the dtype that it is computed in. With `exact`, rounded as eager holds it."""
+        return self.convert(x, computed_as(x.dtype), soft=not exact)
+
+    def promote(self, x: Arg, dtype: torch.dtype, *, exact: bool = False) -> Value:
+        """An operand of an op on `dtype`, widened. Unless `exact`, a scalar is not narrowed first."""
+        wide = computed_as(dtype)
+        if not isinstance(x, Value):
+            return self.convert(self.constant(x, dtype if exact else wide), wide)
+        if x.dtype != dtype and x.rank == 0 and not exact:
+            return self.convert(x, wide)
+        if x.dtype in NARROW_FLOATS and dtype == torch.float32:
+            dtype = x.dtype
+        return self.widen(self.convert(x, dtype), exact=exact)
+
+    def cast(self, x: Arg, type_: Type) -> Value:
+        """A tensor or a scalar as it is once copied into a tensor of this type."""
+        if not isinstance(x, Value):
+            return self.constant(x, type_.dtype, type_.shape)
+        return self.expand(self.convert(x, type_.dtype), type_.shape)
+
+    # Shapes
+
+    def expand(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Broadcasts as PyTorch does. PyTorch may know two sizes to be equal that look different."""
+        if x.rank > len(shape):
+            x = self.reshape(x, x.shape[x.rank - len(shape) :])
+        for dim, size in enumerate(shape[len(shape) - x.rank :]):
+            if x.shape[dim] not in (1, size):
+                x = self.slice(x, dim, 0, size)
+        return self.broadcast(x, shape)
+
+    def aligned(self, *values: Value) -> list[Value]:
+        """The values, broadcast against each other."""
+        if all(x.shape == values[0].shape for x in values):
+            return list(values)
+        columns = itertools.zip_longest(*(reversed(x.shape) for x in values), fillvalue=1)
+        shape = [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
+        return [self.expand(x, shape) for x in values]
+
+    def along(self, x: Value, dim: int, rank: int) -> Value:
+        """A value whose dimensions are to broadcast against those from `dim` on, out of `rank`."""
+        return self.reshape(x, (*x.shape, *[1] * (rank - dim - x.rank)))
+
+    # Elementwise ops broadcast their operands
+
+    def _alike(self, args: Sequence[Arg]) -> list[Value]:
+        values = iter(self.aligned(*(arg for arg in args if isinstance(arg, Value))))
+        return super()._alike([next(values) if isinstance(arg, Value) else arg for arg in args])
+
+    def select(self, condition: Value, if_true: Arg, if_false: Arg) -> Value:
+        return super().select(*self.aligned(condition, *self._alike((if_true, if_false))))
+
+    def all_of(self, *conditions: Value) -> Value:
+        return functools.reduce(functools.partial(self.apply, ew.AND), conditions)
+
+    def any_of(self, *conditions: Value) -> Value:
+        return functools.reduce(functools.partial(self.apply, ew.OR), conditions)
+
+    def isnan(self, x: Value) -> Value:
+        if not x.dtype.is_floating_point:
+            return self.constant(False, torch.bool, x.shape)
+        return self.apply(ew.NE, x, x)
+
+    def clamp(self, x: Value, low: Arg, high: Arg) -> Value:
+        return self.apply(ew.MINIMUM, self.apply(ew.MAXIMUM, x, low), high)
+
+    def sigmoid(self, x: Value) -> Value:
+        return self.div(1, self.add(self.apply(ew.EXP, self.apply(ew.NEG, x)), 1))
+
+    # Reductions
+
+    def fold(self, kind: ops.Combine, x: Value, axes: Iterable[int]) -> Value:
+        """Reduces, and keeps the axes with size 1."""
+        axes = tuple(axes)
+        shape = kept_shape(x, axes)
+        if any(x.shape[axis] == 0 for axis in axes):
+            return self.constant(identity(kind, x.dtype), x.dtype, shape)
+        long = [axis for axis in axes if x.shape[axis] != 1]
+        return self.reshape(self.reduce(kind, x, long), shape) if long else x
+
+    def mean(self, x: Value, axes: Sequence[int]) -> Value:
+        return self.div(self.fold("sum", x, axes), count(x, axes))
+
+    def moments(self, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+        """The mean, and the sum of squared deviations from it."""
+        mean = self.mean(x, axes)
+        deviation = self.sub(x, mean)
+        return mean, self.fold("sum", self.mul(deviation, deviation), axes)
+
+    # Random numbers
+
+    def draw(self, shape: Sequence[Size]) -> Value:
+        """32 random bits for each element, independent of every other draw."""
+        if self._seed is None:
+            args: tuple[Any, ...] = (-(2**63), 2**63 - 1, [])
+            kwargs = {"dtype": torch.int64, "device": self.device}
+            call = ops.Call(
+                aten.randint.low, "aten.randint", "library", args, kwargs, ((),), effect="ordered"
+            )
+            self._seed = self.add_node(call, (), [Type(torch.int64, (), ())], "seed").result
+        return self.random(self._seed, next(self._draws), shape)
+
+
+def is_rounding(a: torch.dtype, b: torch.dtype) -> bool:
+    """Is one of these a narrow float, and the other the dtype that it is computed in?"""
+    return a != b and torch.float32 in (a, b) and computed_as(a) == computed_as(b)
+
+
+def common_dtype(*args: Arg) -> torch.dtype:
+    """PyTorch's promotion: tensors before 0-d tensors before numbers, unless of a higher class."""
+
+    def tier_and_dtype(x: Any) -> tuple[int, torch.dtype]:
+        if isinstance(x, Value):
+            return int(x.rank == 0), x.dtype
+        if isinstance(x, bool) or (isinstance(x, sympy.Basic) and not isinstance(x, sympy.Expr)):
+            return 2, torch.bool
+        whole = isinstance(x, int) or getattr(x, "is_integer", None) is True
+        return 2, torch.int64 if whole else torch.get_default_dtype()
+
+    def class_of(dtype: torch.dtype) -> int:
+        return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+    (tier, dtype), *others = sorted(map(tier_and_dtype, args), key=lambda pair: pair[0])
+    for other_tier, other in others:
+        if other != dtype and (other_tier == tier or class_of(other) > class_of(dtype)):
+            tier, dtype = other_tier, torch.promote_types(dtype, other)
+    return dtype
+
+
+def axes_of(x: Value, dims: Dims) -> tuple[int, ...]:
+    """ATen's `dim` argument as sorted axes. None or an empty list means all."""
+    listed = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return tuple(sorted(dim % x.rank for dim in listed)) if x.rank else ()
+
+
+def kept_shape(x: Value, axes: Sequence[int]) -> Shape:
+    return tuple(1 if dim in axes else size for dim, size in enumerate(x.shape))
+
+
+def count(x: Value, axes: Iterable[int]) -> Size:
+    return product(x.shape[axis] for axis in axes)
+
+
+def resized(shape: Sequence[Size], dim: int, *sizes: Size) -> Shape:
+    """`shape` with `sizes` in the place of its dimension `dim`."""
+    return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return a if at_most(a, b) else b if at_most(b, a) else normal(Min(a, b))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return b if at_most(a, b) else a if at_most(b, a) else normal(Max(a, b))
+
+
+def floor_div(a: Size, b: Size) -> Size:
+    return a // b if type(a) is type(b) is int else normal(FloorDiv(*map(sympy.sympify, (a, b))))
+
+
+def wrapped(index: Size, size: Size) -> Size:
+    """A position that counts from the end if it is negative."""
+    if at_most(0, index):
+        return index
+    is_negative = 1 if at_most(index, -1) else smaller(larger(-index, 0), 1)
+    return normal(index + size * is_negative)

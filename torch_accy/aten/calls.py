@@ -1,0 +1,80 @@
+"""What is known of an op that stays a call: its kind, its effect, and whether it aliases."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Literal
+
+import torch
+
+from torch_accy.aten.origins import op_name
+from torch_accy.torch_private import OpOverload, schema_of
+
+Effect = Literal["none", "ordered", "barrier"]
+
+
+def _names(*patterns: str) -> re.Pattern[str]:
+    alternatives = "|".join(" ".join(patterns).split()).replace("*", r"\w*")
+    return re.compile(rf"(?:aten\.|prims\.)?(?:{alternatives})")
+
+
+_LIBRARY = _names(
+    # Products, convolutions, fused attention and recurrent layers
+    "mm bmm addmm baddbmm addbmm addmv mv dot vdot _addmm_activation _trilinear",
+    "_int_mm _scaled_mm* _grouped_mm _scaled_grouped_mm* _weight_int*pack_mm*",
+    "convolution* _convolution* cudnn_convolution* conv_tbc*",
+    "_scaled_dot_product_* _flash_attention_* _efficient_attention_* _cudnn_attention_*",
+    "flex_attention* _native_multi_head_attention _transformer_encoder_layer_fwd",
+    "_cudnn_rnn* mkldnn_rnn_layer* _thnn_fused_*_cell*",
+    # Sorting, and ops whose result's size depends on data
+    "sort topk kthvalue median nanmedian mode searchsorted randperm multinomial",
+    "nonzero* masked_select *unique* bincount histc repeat_interleave",
+    # Linear algebra and FFT
+    "linalg_* _linalg_* cholesky* triangular_solve lu_unpack geqrf ormqr _fft_*",
+    # Wrappers around the user's own ops and kernels
+    "auto_functionalized* triton_kernel_wrapper_* with_effects",
+)
+_ASSERTIONS = _names("_assert_* _functional_assert_* sym_constrain_range* _linalg_check_errors")
+_HOST = _names("_local_scalar_dense _print _make_token _sink_tokens set_ resize_storage_bytes_")
+# These ops return views, though their schemas do not say so.
+_UNMARKED_VIEWS = _names("_unsafe_view unsafe_split* lift")
+_BUILT_IN = ("aten", "prims")
+
+
+def kind_of(target: object) -> Literal["library", "fallback", "host"]:
+    name = op_name(target)
+    if _HOST.fullmatch(name) or is_view(target):
+        return "host"
+    foreign = isinstance(target, OpOverload) and target.namespace not in _BUILT_IN
+    if foreign or _LIBRARY.fullmatch(name):
+        return "library"
+    return "host" if _ASSERTIONS.fullmatch(name) else "fallback"
+
+
+def effect_of(target: object) -> Effect:
+    if not isinstance(target, OpOverload):  # a higher-order op's body may do anything
+        if op_name(target) == "triton_kernel_wrapper_mutation":
+            return "barrier"
+        return "none" if target is operator.getitem else "ordered"
+    schema = schema_of(target)
+    if schema.is_mutable:
+        return "barrier"
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_collective = "c10d" in target.namespace or target.namespace == "_dtensor"
+    is_check = not schema.returns or _ASSERTIONS.fullmatch(op_name(target))
+    return "ordered" if is_random or is_collective or is_check else "none"
+
+
+def is_view(target: object) -> bool:
+    """Is each result a view of the first argument?"""
+    if not isinstance(target, OpOverload) or target.namespace not in _BUILT_IN:
+        return False
+    return bool(target.is_view or _UNMARKED_VIEWS.fullmatch(op_name(target)))
+
+
+def may_alias(target: object) -> bool:
+    if not isinstance(target, OpOverload) or is_view(target):
+        return True
+    declared = any(result.alias_info for result in schema_of(target).returns)
+    return declared or op_name(target).endswith(".wait_tensor")

@@ -1,0 +1,103 @@
+"""The table that AOTAutograd traces with.
+
+An op with a rule stays whole, which traces faster and keeps its casts soft. The exceptions are
+taken apart here, because the partitioner must see inside them to save less for backward. Ops
+without a rule take PyTorch's decomposition, where that is exact and leads to ops that have one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_accy.aten import calls, find_rule
+from torch_accy.aten.origins import op_name
+from torch_accy.aten.registry import aten
+from torch_accy.ir.dtypes import computed_as
+from torch_accy.torch_private import core_aten_decompositions, get_decompositions
+
+# Beyond those of core ATen.
+_ALSO = """
+    _softmax native_layer_norm native_group_norm elu hardtanh leaky_relu
+    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training
+"""
+# Named as linear algebra, but made of elementwise ops and reductions.
+_NOT_LIBRARY = {"aten.linalg_vector_norm", "aten.linalg_cross", "aten.dot", "aten.vdot", "aten.mv"}
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    extra = [getattr(aten, name) for name in _ALSO.split() if hasattr(aten, name)]
+    offered = {**core_aten_decompositions(), **get_decompositions(extra)}
+    table = {
+        op: decomposition
+        for op, decomposition in offered.items()
+        if find_rule(op) is None and (calls.kind_of(op) != "library" or op_name(op) in _NOT_LIBRARY)
+    }
+    return table | {
+        aten.silu.default: _silu,
+        aten._log_softmax.default: _log_softmax,
+        aten._log_softmax_backward_data.default: _log_softmax_backward,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+    }
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(computed_as(x.dtype))
+
+
+def _silu(x: Tensor) -> Tensor:
+    wide = _wide(x)
+    return (wide * wide.sigmoid()).to(x.dtype)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Backward can recompute the result from `x` and two numbers for each row."""
+    wide = _wide(x.contiguous())
+    if not _is_empty(x):
+        shifted = wide - wide.amax(dim, keepdim=True)
+        wide = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return wide if half_to_float else wide.to(x.dtype, copy=_is_empty(x))
+
+
+def _is_empty(x: Tensor) -> bool:
+    return any(type(size) is int and size == 0 for size in x.shape)
+
+
+def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad = _wide(grad)
+    return (grad - _wide(y).exp() * grad.sum(dim, keepdim=True)).to(dtype).contiguous()
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """One value in each row and zeros around it, with no scatter and no use of the scores."""
+    dim = min(scores.dim() - 1, 1)
+    counted = target != ignore_index
+    target = torch.where(counted, target.long(), 0)
+    classes = torch.arange(scores.shape[dim], device=scores.device)
+
+    def at_target(table: Tensor) -> Tensor:  # this refuses a target that is out of range
+        return table.index_select(0, target.flatten()).view(target.shape)
+
+    is_mean = reduction == 1
+    value = -(grad / total_weight if is_mean else grad)
+    value = torch.where(counted, value if weight is None else value * at_target(weight), 0)
+    hot = at_target(classes)
+    if scores.dim() > 1:
+        hot, value = hot.unsqueeze(dim), value.unsqueeze(dim)
+    classes = classes.view(-1, *[1] * (scores.dim() - dim - 1))
+    return torch.where(classes == hot, value, 0).contiguous()

@@ -1,0 +1,141 @@
+"""PyTorch's symbolic scalars as host expressions, and the calls that give their symbols values.
+
+Nothing here asks a SymInt a question, so nothing adds a guard.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sympy
+import torch
+
+from torch_accy.aten.builder import floor_div
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Builder
+from torch_accy.ir.graph import Value
+from torch_accy.ir.sizes import Shape, Size, normal, symbols_of
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SCALARS = (*SYMBOLIC, int, float)
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    """Finds a number in what a call returns."""
+
+    path: Path = ()
+    part: Literal["value", "size", "stride", "storage_offset"] = "value"
+    dims: tuple[int, ...] = ()
+
+    def __call__(self, returned: Any) -> Any:
+        found = functools.reduce(operator.getitem, self.path, returned)
+        return found if self.part == "value" else getattr(found, self.part)(*self.dims)
+
+
+def same(x: Any) -> Any:
+    return x
+
+
+class HostScalars:
+    """The symbols of one graph: which have a value so far, and what they were while tracing."""
+
+    def __init__(self, g: Builder) -> None:
+        self.hints: dict[sympy.Symbol, int] = {}
+        self.bound: set[sympy.Symbol] = set()
+        self._g = g
+        self._renamed: list[tuple[sympy.Expr, sympy.Symbol]] = []
+        self._numbers = itertools.count()
+
+    def expr(self, x: Any) -> Any:
+        """A symbolic scalar as an expression, or as a Python number if it is known."""
+        if not isinstance(x, SYMBOLIC):
+            return x
+        expr = x.node.expr
+        if not expr.free_symbols:
+            return x.node.pytype(expr)
+        if isinstance(x, torch.SymInt):
+            expr = normal(expr)
+            if isinstance(expr, sympy.Symbol) and x.node.hint is not None:
+                self.hints[expr] = int(x.node.hint)
+        return expr.subs(self._renamed) if self._renamed else expr
+
+    def shape(self, sizes: Iterable[Any]) -> Shape:
+        return tuple(size if type(size) is int else normal(self.expr(size)) for size in sizes)
+
+    def fresh(self, **assumptions: bool) -> sympy.Symbol:
+        return sympy.Symbol(f"h{next(self._numbers)}", **assumptions)
+
+    def is_known(self, expr: Size) -> bool:
+        return symbols_of([expr]) <= self.bound
+
+    def sources(self, example: Any, path: Path = ()) -> Iterator[tuple[Any, Read]]:
+        """The symbolic scalars that can be read off a traced tensor or scalar."""
+        found = [(example, Read(path))]
+        if isinstance(example, torch.Tensor):
+            strides = example.stride() if example.layout == torch.strided else ()
+            found = [(n, Read(path, "size", (dim,))) for dim, n in enumerate(example.shape)]
+            found += [(n, Read(path, "stride", (dim,))) for dim, n in enumerate(strides)]
+        return ((x, read) for x, read in found if isinstance(x, SYMBOLIC))
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        binds: Sequence[tuple[sympy.Symbol, Read]],
+        operands: Sequence[Value] = (),
+    ) -> None:
+        """Adds a host call that is there only for the symbols that it binds."""
+        name = getattr(target, "__name__", "read")
+        call = ops.Call(target, name, "host", tuple(args), {}, (), tuple(binds))
+        self._g.add_node(call, operands, ())
+        self.bound.update(symbol for symbol, _ in binds)
+
+    def claim(self, sources: Iterable[tuple[Any, Read]]) -> list[tuple[sympy.Symbol, Read, Any]]:
+        """Symbols for those of the scalars that tell something new. `solve` must follow."""
+        claimed = []
+        for x, read in sorted(sources, key=lambda source: not source[0].node.expr.is_Symbol):
+            if not self.is_known(expr := self.expr(x)):
+                symbol = expr if expr.is_Symbol else self.fresh(integer=True)
+                self.bound.add(symbol)
+                claimed.append((symbol, read, x))
+        return claimed
+
+    def solve(self, equations: Iterable[tuple[sympy.Symbol, Any]]) -> None:
+        """Given symbols that hold the values of compound scalars, binds what is inside these."""
+        pending = list(equations)
+        while pending:
+            pending.sort(key=lambda pair: -len(symbols_of([self.expr(pair[1])]) - self.bound))
+            holder, x = pending.pop()
+            if isinstance(x, torch.SymInt) and x.node.hint is not None:
+                self.hints[holder] = int(x.node.hint)
+            if self.is_known(expr := self.expr(x)):
+                continue
+            if isinstance(x, torch.SymBool):  # traced as `unknown == 1`
+                self.call(int, [holder], [(*expr.free_symbols, Read())])
+                continue
+            offset, varying = expr.as_independent(*(expr.free_symbols - self.bound), as_Add=True)
+            scale, unknown = sympy.factor_terms(varying).as_independent(
+                *(expr.free_symbols - self.bound), as_Add=False
+            )
+            if not unknown.is_Symbol:  # its symbols never arrive apart, so it becomes one
+                self._renamed.append(
+                    (unknown, unknown := self.fresh(integer=True, nonnegative=True))
+                )
+            value = floor_div(holder - offset, normal(scale))
+            self.call(int, [value], [(unknown, Read())])
+            if symbols_of([value]) <= self.hints.keys():
+                self.hints[unknown] = int(value.subs(self.hints))
+
+    def item(self, tensor: Value, dtype: torch.dtype) -> Value:
+        """A 0-d tensor on the host, as a constant that reaches kernels as an argument."""
+        real = dtype.is_floating_point
+        symbol = self.fresh(real=True) if real else self.fresh(integer=True)
+        self.call(float if real else int, [ops.Operand(0)], [(symbol, Read())], [tensor])
+        return self._g.constant(symbol, dtype)

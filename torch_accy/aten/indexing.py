@@ -1,0 +1,81 @@
+"""Reads at indices that are data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_accy.aten.builder import AtenBuilder
+from torch_accy.aten.registry import Decline, aten, rule
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir.graph import Value
+from torch_accy.ir.sizes import Shape, Size
+
+
+def at_least_1d(g: AtenBuilder, x: Value) -> Value:
+    return g.reshape(x, x.shape or (1,))
+
+
+def from_the_end(g: AtenBuilder, index: Value, size: Size) -> Value:
+    """Wraps negative indices once. One below `-size` stays negative, and so is refused."""
+    return g.select(g.apply(ew.LT, index, 0), g.add(index, size), index)
+
+
+def along_one_dim(g: AtenBuilder, index: Value, dim: int) -> list[Value]:
+    """Full indices that follow `index` along `dim`, and pass the other dimensions through."""
+    indices = [g.iota(index.shape, d) for d in range(index.rank)]
+    indices[dim] = g.convert(index, torch.int64)
+    return indices
+
+
+def advanced_indices(g: AtenBuilder, shape: Shape, given: Sequence[Value | None]) -> list[Value]:
+    """Full indices for `x[given]`, where x has this shape."""
+    tensors = {dim: index for dim, index in enumerate(given) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in tensors.values()):
+        raise Decline("the number of elements that a mask selects depends on data")
+    wrapped = (from_the_end(g, g.convert(x, torch.int64), shape[d]) for d, x in tensors.items())
+    block = dict(zip(tensors, g.aligned(*wrapped), strict=True))
+    first, last = min(block), max(block)
+    # The indexed dimensions are replaced where they stand if adjacent, and else come first.
+    at = first if last - first + 1 == len(block) else 0
+    passed = [dim for dim in range(len(shape)) if dim not in block]
+    sizes, rank = [shape[dim] for dim in passed], block[first].rank
+    result = (*sizes[:at], *block[first].shape, *sizes[at:])
+    indices = {dim: g.broadcast(x, result, range(at, at + rank)) for dim, x in block.items()}
+    indices |= {dim: g.iota(result, i if i < at else i + rank) for i, dim in enumerate(passed)}
+    return [indices[dim] for dim in range(len(shape))]
+
+
+def rows_at(g: AtenBuilder, shape: Shape, dim: int, index: Value) -> list[Value]:
+    """Full indices in which the dimensions of `index` take the place of `dim`."""
+    result = (*shape[:dim], *index.shape, *shape[dim + 1 :])
+    chosen = g.broadcast(g.convert(index, torch.int64), result, range(dim, dim + index.rank))
+    before = [g.iota(result, d) for d in range(dim)]
+    return [*before, chosen, *(g.iota(result, d) for d in range(dim + index.rank, len(result)))]
+
+
+@rule(aten.index.Tensor, aten._unsafe_index)
+def index(g: AtenBuilder, x: Value, indices: Sequence[Value | None]) -> Value:
+    return g.gather(x, advanced_indices(g, x.shape, indices))
+
+
+@rule(aten.index_select)
+def index_select(g: AtenBuilder, x: Value, dim: int, index: Value) -> Value:
+    x = at_least_1d(g, x)
+    return g.gather(x, rows_at(g, x.shape, dim % x.rank, index))
+
+
+@rule(aten.embedding)
+def embedding(g: AtenBuilder, table: Value, index: Value, *_: object) -> Value:
+    return index_select(g, table, 0, index)
+
+
+@rule(aten.gather)
+def gather(g: AtenBuilder, x: Value, dim: int, index: Value, **_: object) -> Value:
+    return g.gather(at_least_1d(g, x), along_one_dim(g, at_least_1d(g, index), dim))
+
+
+@rule(aten.take)
+def take(g: AtenBuilder, x: Value, index: Value) -> Value:
+    return g.gather(g.reshape(x, [x.numel]), [from_the_end(g, index, x.numel)])

@@ -1,0 +1,209 @@
+"""Views, and the copies that only move elements."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from torch_accy.aten.builder import (
+    AtenBuilder,
+    axes_of,
+    larger,
+    resized,
+    smaller,
+    wrapped,
+)
+from torch_accy.aten.registry import aten, prims, rule
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir.builder import Arg
+from torch_accy.ir.graph import Value
+from torch_accy.ir.sizes import Size, normal
+
+
+@rule(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
+@rule(aten.alias, aten.detach, aten.lift_fresh, aten.lift, prims.view_of)
+@rule(aten.view_copy.default, aten.squeeze_copy, aten.unsqueeze_copy, aten.alias_copy)
+def reshape(g: AtenBuilder, x: Value, *_: object) -> Value:
+    return g.reshape(x, g.result.shape)
+
+
+@rule(aten.expand, aten.expand_copy)
+def expand(g: AtenBuilder, x: Value, *_: object, **__: object) -> Value:
+    return g.expand(x, g.result.shape)
+
+
+@rule(prims.broadcast_in_dim)
+def broadcast_in_dim(g: AtenBuilder, x: Value, shape: object, dims: Sequence[int]) -> Value:
+    return g.broadcast(x, g.result.shape, dims)
+
+
+@rule(aten.permute, aten.permute_copy)
+def permute(g: AtenBuilder, x: Value, order: Sequence[int]) -> Value:
+    return g.transpose(x, [dim % x.rank for dim in order])
+
+
+@rule(aten.transpose.int, aten.t, aten.transpose_copy, aten.t_copy)
+def transpose(g: AtenBuilder, x: Value, a: int = 0, b: int = -1) -> Value:
+    order = list(range(x.rank))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return g.transpose(x, order)
+
+
+@rule(aten.flip, prims.rev)
+def flip(g: AtenBuilder, x: Value, dims: Sequence[int]) -> Value:
+    return g.reverse(x, axes_of(x, dims) if dims else ())
+
+
+# Parts
+
+
+def _start(start: Size | None, size: Size) -> Size:
+    return smaller(larger(wrapped(start or 0, size), 0), size)
+
+
+@rule(aten.slice.Tensor, aten.slice_copy)
+def slice_(
+    g: AtenBuilder, x: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> Value:
+    dim %= x.rank
+    length = g.result.shape[dim]
+    if length == normal(x.shape[dim] - (start or 0)) and step == 1:
+        return g.slice(x, dim, start or 0, length)
+    # A start at the very end needs no clamping, as it gives an empty slice.
+    return g.slice(x, dim, larger(wrapped(start or 0, x.shape[dim]), 0), length, step)
+
+
+@rule(aten.select.int, aten.select_copy)
+def select(g: AtenBuilder, x: Value, dim: int, index: Size) -> Value:
+    return g.slice(x, dim % x.rank, wrapped(index, x.shape[dim]), 1)
+
+
+@rule(aten.split.Tensor, aten.unsafe_split, aten.split_with_sizes, aten.unsafe_split_with_sizes)
+@rule(aten.split_copy, aten.split_with_sizes_copy)
+def split(g: AtenBuilder, x: Value, sizes: object, dim: int = 0) -> list[Value]:
+    lengths = [piece.shape[dim] for piece in g.results if piece]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [g.slice(x, dim % x.rank, at, n) for at, n in zip(starts, lengths, strict=False)]
+
+
+@rule(aten.unbind.int, aten.unbind_copy)
+def unbind(g: AtenBuilder, x: Value, dim: int = 0) -> list[Value]:
+    return [select(g, x, dim, index) for index in range(len(g.results))]
+
+
+@rule(aten.diagonal.default, aten.diagonal_copy)
+def diagonal(g: AtenBuilder, x: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    *others, along = (g.iota(g.result.shape, dim) for dim in range(x.rank - 1))
+    shifts = {dim1 % x.rank: larger(-offset, 0), dim2 % x.rank: larger(offset, 0)}
+    rest = iter(others)
+    return g.gather(
+        x, [g.add(along, shifts[dim]) if dim in shifts else next(rest) for dim in range(x.rank)]
+    )
+
+
+@rule(aten.unfold, aten.unfold_copy)
+def unfold(g: AtenBuilder, x: Value, dim: int, size: Size, step: Size) -> Value:
+    if x.rank == 0:
+        return x
+    *indices, within = (g.iota(g.result.shape, d) for d in range(x.rank + 1))
+    indices[dim] = g.add(g.mul(indices[dim], step), within)
+    return g.gather(x, indices)
+
+
+# Wholes from parts
+
+
+@rule(aten.cat.default)
+def cat(g: AtenBuilder, tensors: Sequence[Value], dim: int = 0) -> Value:
+    dtype, shape = g.result.dtype, g.result.shape
+    dim %= len(shape)
+    pieces = [g.convert(x, dtype) for x in tensors if x.numel != 0 and x.rank == len(shape)]
+    return g.concatenate([g.expand(x, resized(shape, dim, x.shape[dim])) for x in pieces], dim)
+
+
+@rule(aten.stack)
+def stack(g: AtenBuilder, tensors: Sequence[Value], dim: int = 0) -> Value:
+    shape = resized(g.result.shape, dim % len(g.result.shape), 1)
+    return cat(g, [g.reshape(x, shape) for x in tensors], dim)
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(g: AtenBuilder, x: Value, pads: Sequence[Size], value: Arg = 0) -> Value:
+    low = [*pads[::2], *[0] * (x.rank - len(pads) // 2)][::-1]
+    return g.pad(x, low, g.cast(value, g.result))
+
+
+@rule(aten.repeat)
+def repeat(g: AtenBuilder, x: Value, repeats: Sequence[Size]) -> Value:
+    sizes = (*[1] * (len(repeats) - x.rank), *x.shape)
+    shape = [size for pair in zip(repeats, sizes, strict=True) for size in pair]
+    dims = range(len(shape) - 2 * x.rank + 1, len(shape), 2)
+    return g.reshape(g.broadcast(x, shape, dims), g.result.shape)
+
+
+@rule(aten.roll)
+def roll(g: AtenBuilder, x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    if not dims or x.rank == 0:
+        return g.reshape(roll(g, g.reshape(x, [x.numel]), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        dim, size = dim % x.rank, x.shape[dim]
+        if type(shift) is type(size) is int:
+            cut = -shift % size
+            x = g.concatenate([g.slice(x, dim, cut, size - cut), g.slice(x, dim, 0, cut)], dim)
+        else:
+            indices = [g.iota(x.shape, d) for d in range(x.rank)]
+            indices[dim] = g.apply(ew.REMAINDER, g.sub(indices[dim], shift), size)
+            x = g.gather(x, indices)
+    return x
+
+
+# A part laid over a whole
+
+
+def _overlay(g: AtenBuilder, base: Value, part: Value, dim: int, start: Size, step: Size) -> Value:
+    length = part.shape[dim]
+    part = g.expand(g.convert(part, base.dtype), resized(base.shape, dim, length))
+    low = resized([0] * base.rank, dim, start)
+    if step == 1 or length in (0, 1):
+        return g.pad(part, low, base)
+    # Each element is repeated `step` times, and the first of each run is taken.
+    runs = resized(part.shape, dim, length, step)
+    repeated = g.broadcast(part, runs, [d + (d > dim) for d in range(part.rank)])
+    laid = g.pad(g.reshape(repeated, resized(part.shape, dim, length * step)), low, base)
+    phase = g.apply(ew.REMAINDER, g.sub(g.iota(base.shape, dim), start), step)
+    return g.select(g.apply(ew.EQ, phase, 0), laid, base)
+
+
+@rule(aten.slice_scatter)
+def slice_scatter(
+    g: AtenBuilder,
+    base: Value,
+    part: Value,
+    dim: int = 0,
+    start: Size = None,
+    end: Size = None,
+    step: Size = 1,
+) -> Value:
+    return _overlay(g, base, part, dim % base.rank, _start(start, base.shape[dim]), step)
+
+
+@rule(aten.select_scatter)
+def select_scatter(g: AtenBuilder, base: Value, part: Value, dim: int, index: Size) -> Value:
+    dim %= base.rank
+    part = g.reshape(g.expand(part, resized(base.shape, dim)), resized(base.shape, dim, 1))
+    return _overlay(g, base, part, dim, wrapped(index, base.shape[dim]), 1)
+
+
+@rule(aten.diagonal_scatter)
+def diagonal_scatter(
+    g: AtenBuilder, base: Value, part: Value, offset: Size = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    if part.numel == 0:
+        return base
+    indices = [g.iota(base.shape, dim) for dim in range(base.rank)]
+    row, column = indices[dim1], indices[dim2]
+    others = [index for index in indices if index not in (row, column)]
+    along = g.clamp(g.apply(ew.MINIMUM, row, column), 0, part.shape[-1] - 1)
+    spread = g.gather(g.convert(part, base.dtype), [*others, along])
+    return g.select(g.apply(ew.EQ, g.sub(column, row), offset), spread, base)

@@ -1,0 +1,36 @@
+"""The user's line and the ATen op behind an FX node."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+import torch
+from torch import fx
+
+from torch_accy.errors import Origin
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def op_name(target: object) -> str:
+    """Such as "aten.add", without the overload."""
+    if packet := getattr(target, "overloadpacket", None):
+        return str(packet)
+    return str(getattr(target, "__name__", target))
+
+
+def origin_of(node: fx.Node, inherited: Origin) -> Origin:
+    """A node that was traced without a stack takes the place of `inherited`."""
+    trace = node.meta.get("fwd_stack_trace") or node.meta.get("stack_trace") or ""
+    file, line = _place(trace) or (inherited.file, inherited.line)
+    return Origin(file, line, op_name(node.meta.get("original_aten") or node.target))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _place(trace: str) -> tuple[str, int] | None:
+    frames = [(file, int(line)) for file, line in _FRAME.findall(trace)]
+    outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH)]
+    return (outside_torch or frames or [None])[-1]

@@ -1,0 +1,328 @@
+"""Arithmetic, comparisons, logic and conversions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_accy.aten.builder import AtenBuilder, common_dtype, is_rounding
+from torch_accy.aten.registry import AnyRule, Decline, aten, prims, rule
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir.builder import Arg
+from torch_accy.ir.dtypes import NARROW_FLOATS
+from torch_accy.ir.graph import Value
+
+# The ops that `decompositions` takes apart itself. Their casts are not the user's.
+WIDENED_BY_DECOMPOSITION = ("aten._log_softmax", "aten._log_softmax_backward_data", "aten.silu")
+
+
+def pointwise(
+    *targets: object, operands: int = 1, exact: bool = False, compares: bool = False
+) -> Callable[[AnyRule], AnyRule]:
+    """Registers a rule whose first `operands` arguments come promoted, widened and broadcast.
+
+    An op with a jump in it is `exact`: it must see narrow floats as rounded. One that `compares`
+    is exact, and works in its operands' dtype and not its result's.
+    """
+
+    def register(function: AnyRule) -> AnyRule:
+        @rule(*targets)
+        def promoting(g: AtenBuilder, *args: Any, **kwargs: Any) -> Any:
+            dtype = common_dtype(*args[:operands]) if compares else g.result.dtype
+
+            def prepared(x: Arg | None) -> Value | None:
+                if x is None:
+                    return None
+                return g.expand(g.promote(x, dtype, exact=exact or compares), g.result.shape)
+
+            return function(g, *map(prepared, args[:operands]), *args[operands:], **kwargs)
+
+        return function
+
+    return register
+
+
+def _direct(op: ew.Elementwise, g: AtenBuilder, *xs: Value) -> Value:
+    if xs[0].dtype == torch.bool and torch.bool not in op.accepts:
+        xs = tuple(g.convert(x, torch.int8) for x in xs)
+    return g.apply(op, *xs)
+
+
+def _register(table: dict[str, ew.Elementwise], **options: bool) -> None:
+    for names, op in table.items():
+        targets = [f"aten.{name}" for name in names.split()]
+        pointwise(*targets, operands=op.arity, **options)(functools.partial(_direct, op))
+
+
+_register(
+    {
+        op.name: op
+        for op in (
+            *(ew.NEG, ew.ABS, ew.SQRT, ew.RSQRT, ew.HYPOT, ew.EXP, ew.EXP2, ew.EXPM1),
+            *(ew.LOG, ew.LOG2, ew.LOG10, ew.LOG1P, ew.ERF, ew.ERFC, ew.ERFINV, ew.LGAMMA),
+            *(ew.SIN, ew.COS, ew.TAN, ew.ASIN, ew.ACOS, ew.ATAN, ew.ATAN2),
+            *(ew.SINH, ew.COSH, ew.TANH, ew.ASINH, ew.ACOSH, ew.ATANH),
+        )
+    }
+    | {"special_erfcx": ew.ERFCX, "i0": ew.BESSEL_I0, "special_i1": ew.BESSEL_I1}
+    | {"bitwise_not": ew.NOT, "bitwise_and": ew.AND, "bitwise_or": ew.OR, "bitwise_xor": ew.XOR}
+)
+_register({"fmod": ew.FMOD, "remainder": ew.REMAINDER, "copysign": ew.COPYSIGN}, exact=True)
+_register({op.name: op for op in (ew.EQ, ew.NE, ew.LT, ew.LE, ew.GT, ew.GE)}, compares=True)
+
+
+# Arithmetic. On bool, adding is "or" and multiplying is "and".
+
+
+@pointwise(aten.mul, operands=2)
+def mul(g: AtenBuilder, x: Value, y: Arg) -> Value:
+    return g.apply(ew.AND if x.dtype == torch.bool else ew.MUL, x, y)
+
+
+def _scaled(g: AtenBuilder, x: Value, factor: Arg) -> Value:
+    if isinstance(factor, Value):
+        return mul(g, x, g.promote(factor, x.dtype))
+    return x if factor == 1 else mul(g, x, factor)
+
+
+@pointwise(aten.add, operands=2)
+def add(g: AtenBuilder, x: Value, y: Value, alpha: Arg = 1) -> Value:
+    return g.apply(ew.OR if x.dtype == torch.bool else ew.ADD, x, _scaled(g, y, alpha))
+
+
+@pointwise(aten.sub, operands=2)
+def sub(g: AtenBuilder, x: Value, y: Value, alpha: Arg = 1) -> Value:
+    return g.sub(x, _scaled(g, y, alpha))
+
+
+@pointwise(aten.rsub, operands=2)
+def rsub(g: AtenBuilder, x: Value, y: Value, alpha: Arg = 1) -> Value:
+    return sub(g, y, x, alpha)
+
+
+@rule(aten.div, aten.true_divide)
+def div(g: AtenBuilder, a: Arg, b: Arg, rounding_mode: str | None = None) -> Value:
+    def operand(x: Arg) -> Value:
+        exact = rounding_mode is not None and isinstance(x, Value) and x.rank > 0
+        return g.expand(g.promote(x, g.result.dtype, exact=exact), g.result.shape)
+
+    x, y = operand(a), operand(b)
+    if rounding_mode is None:
+        return g.div(x, y)
+    if rounding_mode == "floor":
+        return g.apply(ew.FLOOR_DIVIDE, x, y)
+    if not x.dtype.is_floating_point:
+        return g.apply(ew.TRUNC_DIVIDE, x, y)
+    return g.apply(ew.TRUNC, g.promote(g.div(x, y), g.result.dtype, exact=True))
+
+
+@rule(aten.floor_divide)
+def floor_divide(g: AtenBuilder, x: Arg, y: Arg) -> Value:
+    return div(g, x, y, "floor")
+
+
+@pointwise(aten.reciprocal)
+def reciprocal(g: AtenBuilder, x: Value) -> Value:
+    return g.div(1, x)
+
+
+@pointwise("prims.fma", operands=3)
+def fma(g: AtenBuilder, x: Value, y: Value, z: Value) -> Value:
+    return g.apply(ew.FMA, x, y, z) if x.dtype.is_floating_point else g.add(g.mul(x, y), z)
+
+
+@pointwise(aten.addcmul, operands=3)
+def addcmul(g: AtenBuilder, x: Value, a: Value, b: Value, value: Arg = 1) -> Value:
+    return add(g, x, mul(g, _scaled(g, a, value), b))
+
+
+@pointwise(aten.addcdiv, operands=3)
+def addcdiv(g: AtenBuilder, x: Value, a: Value, b: Value, value: Arg = 1) -> Value:
+    return g.add(x, g.div(_scaled(g, a, value), b))
+
+
+@pointwise(aten.lerp, operands=3)
+def lerp(g: AtenBuilder, start: Value, end: Value, weight: Value) -> Value:
+    """Measured from the nearer end, so that both ends are exact."""
+    near = g.apply(ew.LT, g.apply(ew.ABS, weight), 0.5)
+    step = g.mul(g.select(near, weight, g.sub(weight, 1)), g.sub(end, start))
+    return g.add(g.select(near, start, end), step)
+
+
+@pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)
+def power(g: AtenBuilder, x: Value, exponent: Value) -> Value:
+    return _direct(ew.POW, g, x, exponent)
+
+
+@pointwise(aten.pow.Tensor_Scalar)
+def power_of_scalar(g: AtenBuilder, x: Value, exponent: Any) -> Value:
+    if not isinstance(exponent, (int, float)) or exponent not in (0, 1, 2, 3, 0.5, -0.5, -1, -2):
+        return power(g, x, g.constant(exponent, x.dtype, x.shape))
+    if abs(exponent) == 0.5:
+        return g.apply(ew.SQRT if exponent > 0 else ew.RSQRT, x)
+    if exponent == 0:
+        return g.constant(1, x.dtype, x.shape)
+    result = functools.reduce(functools.partial(mul, g), [x] * int(abs(exponent)))
+    return result if exponent > 0 else g.div(1, result)
+
+
+# Order
+
+
+@pointwise(aten.maximum, aten.clamp_min, operands=2)
+def maximum(g: AtenBuilder, x: Value, y: Value) -> Value:
+    return g.apply(ew.OR if x.dtype == torch.bool else ew.MAXIMUM, x, y)
+
+
+@pointwise(aten.minimum, aten.clamp_max, operands=2)
+def minimum(g: AtenBuilder, x: Value, y: Value) -> Value:
+    return g.apply(ew.AND if x.dtype == torch.bool else ew.MINIMUM, x, y)
+
+
+@pointwise(aten.clamp, operands=3)
+def clamp(g: AtenBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = x if low is None else maximum(g, x, low)
+    return x if high is None else minimum(g, x, high)
+
+
+@pointwise(aten.fmax, operands=2)
+def fmax(g: AtenBuilder, x: Value, y: Value) -> Value:
+    return g.select(g.isnan(x), y, g.select(g.isnan(y), x, maximum(g, x, y)))
+
+
+@pointwise(aten.fmin, operands=2)
+def fmin(g: AtenBuilder, x: Value, y: Value) -> Value:
+    return g.select(g.isnan(x), y, g.select(g.isnan(y), x, minimum(g, x, y)))
+
+
+# Rounding, signs and classes of floats
+
+
+def _rounded(op: ew.Elementwise, g: AtenBuilder, x: Value) -> Value:
+    return g.apply(op, x) if x.dtype.is_floating_point else x
+
+
+for _target, _op in (
+    (aten.floor, ew.FLOOR),
+    (aten.ceil, ew.CEIL),
+    (aten.trunc, ew.TRUNC),
+    (aten.round.default, ew.ROUND),
+):
+    pointwise(_target, exact=True)(functools.partial(_rounded, _op))
+
+
+@pointwise(aten.round.decimals, exact=True)
+def round_to_decimals(g: AtenBuilder, x: Value, *, decimals: int) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    there, back = (g.mul, g.div) if decimals >= 0 else (g.div, g.mul)
+    scale = 10.0 ** abs(decimals)
+    return back(g.apply(ew.ROUND, there(x, scale)), scale)
+
+
+@pointwise(aten.sign, aten.sgn, exact=True)
+def sign(g: AtenBuilder, x: Value) -> Value:
+    if x.dtype == torch.bool:
+        return x
+    above, below = (g.convert(g.apply(op, x, 0), x.dtype) for op in (ew.GT, ew.LT))
+    return g.sub(above, below)
+
+
+@pointwise(aten.signbit, compares=True)
+def signbit(g: AtenBuilder, x: Value) -> Value:
+    if x.dtype.is_floating_point:
+        x = g.apply(ew.COPYSIGN, 1, x)
+    return g.apply(ew.LT, g.convert(x, torch.int8) if x.dtype == torch.bool else x, 0)
+
+
+@pointwise(aten.isnan, compares=True)
+def isnan(g: AtenBuilder, x: Value) -> Value:
+    return g.isnan(x)
+
+
+@pointwise(aten.isinf, compares=True)
+def isinf(g: AtenBuilder, x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        return g.constant(False, torch.bool, x.shape)
+    return g.apply(ew.EQ, g.apply(ew.ABS, x), math.inf)
+
+
+@pointwise(aten.nextafter, operands=2, exact=True)
+def nextafter(g: AtenBuilder, x: Value, y: Value) -> Value:
+    dtype = g.result.dtype
+    if dtype not in NARROW_FLOATS:
+        return g.apply(ew.NEXTAFTER, x, y)
+    # Away from zero a float's bits count up, and the first step from zero takes the sign of `y`.
+    from_zero = g.apply(ew.EQ, x, 0)
+    start = g.select(from_zero, g.apply(ew.COPYSIGN, x, y), x)
+    outward = g.any_of(from_zero, g.apply(ew.EQ, g.apply(ew.LT, x, y), g.apply(ew.GT, x, 0)))
+    bits = g.bitcast(g.convert(start, dtype), torch.int16)
+    stepped = g.widen(g.bitcast(g.select(outward, g.add(bits, 1), g.sub(bits, 1)), dtype))
+    unordered = g.any_of(g.isnan(x), g.isnan(y))
+    return g.select(unordered, math.nan, g.select(g.apply(ew.EQ, x, y), y, stepped))
+
+
+# Logic and bits
+
+
+def _logical(op: ew.Elementwise, g: AtenBuilder, *xs: Value) -> Value:
+    return g.apply(op, *(g.convert(x, torch.bool) for x in xs))
+
+
+for _op in (ew.NOT, ew.AND, ew.OR, ew.XOR):
+    rule(f"aten.logical_{_op.name}")(functools.partial(_logical, _op))
+
+
+def _is_valid_shift(g: AtenBuilder, by: Value) -> Value:
+    return g.all_of(g.apply(ew.GE, by, 0), g.apply(ew.LT, by, 8 * by.dtype.itemsize))
+
+
+@pointwise(aten.bitwise_left_shift, aten.__lshift__, operands=2)
+def shift_left(g: AtenBuilder, x: Value, by: Value) -> Value:
+    valid = _is_valid_shift(g, by)
+    return g.select(valid, g.apply(ew.SHIFT_LEFT, x, g.select(valid, by, 0)), 0)
+
+
+@pointwise(aten.bitwise_right_shift, aten.__rshift__, operands=2)
+def shift_right(g: AtenBuilder, x: Value, by: Value) -> Value:
+    valid = _is_valid_shift(g, by)
+    shifted = g.apply(ew.SHIFT_RIGHT, x, g.select(valid, by, 8 * x.dtype.itemsize - 1))
+    return shifted if x.dtype.is_signed else g.select(valid, shifted, 0)
+
+
+@rule(aten.where.self)
+def where(g: AtenBuilder, condition: Value, x: Arg, y: Arg) -> Value:
+    condition = g.expand(g.convert(condition, torch.bool), g.result.shape)
+    x, y = g.cast(x, g.result), g.cast(y, g.result)
+    return g.select(condition, x, y)
+
+
+@rule(aten.masked_fill)
+def masked_fill(g: AtenBuilder, x: Value, mask: Value, value: Arg) -> Value:
+    return where(g, mask, value, x)
+
+
+# Copies and conversions
+
+
+@rule(aten._to_copy, prims.convert_element_type, aten.clone, aten.lift_fresh_copy, prims.clone)
+def convert(g: AtenBuilder, x: Value, *_: object, **__: object) -> Value:
+    dtype = g.result.dtype
+    soft = g.origin.op in WIDENED_BY_DECOMPOSITION and is_rounding(x.dtype, dtype)
+    return g.convert(x, dtype, soft=soft)
+
+
+@rule(aten.copy, aten.fill)
+def copy(g: AtenBuilder, _: Value, source: Arg, non_blocking: bool = False) -> Value:
+    return g.cast(source, g.result)
+
+
+@rule(aten.view.dtype)
+def view_as_dtype(g: AtenBuilder, x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype):
+        raise Decline("its elements are not those of its operand")
+    return g.bitcast(x, dtype)

@@ -1,0 +1,53 @@
+"""The table from ATen ops to rules.
+
+A rule takes the builder and then the op's own arguments: tensors as values, symbolic scalars as
+sympy expressions. It returns the op's results. The builder then fits each to the dtype and shape
+that PyTorch traced, so a rule leaves a narrow float in float32 and need not restore dimensions of
+size 1. A rule is not asked for results that are all empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from torch_accy.torch_private import OpOverload, schema_of
+
+aten: Any = torch.ops.aten
+prims: Any = torch.ops.prims
+
+Rule = Callable[..., Any]
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+_RULES: dict[str, Rule] = {}
+
+
+class Decline(Exception):
+    """Raised by a rule for a case that it leaves to ATen. The message is the fallback's reason."""
+
+
+class NeedsOrder(Decline):
+    """The result depends on the order of atomics, and the user has asked for repeatable results."""
+
+
+def rule(*targets: object) -> Callable[[AnyRule], AnyRule]:
+    """Registers a rule for overloads, or for every functional overload of a packet.
+
+    An op that not every version of PyTorch has is given by its name.
+    """
+
+    def register(function: AnyRule) -> AnyRule:
+        for name in map(str, targets):
+            assert name not in _RULES, f"{name} has two rules"
+            _RULES[name] = function
+        return function
+
+    return register
+
+
+def find_rule(target: object) -> Rule | None:
+    if not isinstance(target, OpOverload) or schema_of(target).is_mutable:
+        return None
+    return _RULES.get(str(target)) or _RULES.get(str(target.overloadpacket))

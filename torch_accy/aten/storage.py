@@ -1,0 +1,110 @@
+"""Follows eager's storage beside the graph's pure values.
+
+Kernels read a tensor's value and never need its storage. A call or an output needs the tensor in
+memory, with eager's strides and aliasing, and gets a view of the buffer that eager allocated.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from torch_accy.errors import Origin
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Builder
+from torch_accy.ir.graph import Type, Value
+from torch_accy.ir.sizes import Shape, Size, dense_strides, normal
+
+
+@dataclass(eq=False)
+class Buffer:
+    """One of eager's allocations, as its first tensor saw it."""
+
+    contents: Value
+    type: Type | None
+    offset: Size
+    origin: Origin
+    escapes: bool  # can the caller, or a call that mutates, reach it?
+    memory: Value | None = None  # a computed buffer is stored when it is first needed
+    version: int = 0  # how often a call has mutated it
+
+
+@dataclass(eq=False)
+class Tracked:
+    """One of eager's tensors."""
+
+    value: Value
+    type: Type | None  # with eager's strides
+    offset: Size
+    buffer: Buffer
+    version: int = 0  # that of the buffer when `value` was read from it
+
+
+class Storage:
+    def __init__(self, g: Builder) -> None:
+        self._g = g
+        self._identities = itertools.count()
+        self._at_start: dict[Value, Tracked] = {}  # values that begin a buffer already in memory
+
+    def allocate(
+        self,
+        value: Value,
+        type_: Type | None,
+        offset: Size,
+        *,
+        escapes: bool,
+        memory: Value | None = None,
+    ) -> Tracked:
+        buffer = Buffer(value, type_, offset, self._g.origin, escapes, memory)
+        return self.alias(value, type_, offset, buffer)
+
+    def alias(self, value: Value, type_: Type | None, offset: Size, buffer: Buffer) -> Tracked:
+        tensor = Tracked(value, type_, offset, buffer, buffer.version)
+        if buffer.memory is buffer.contents and offset == buffer.offset:
+            self._at_start.setdefault(value, tensor)
+        return tensor
+
+    def value(self, tensor: Tracked) -> Value:
+        """The tensor as kernels read it."""
+        return tensor.value if tensor.version == tensor.buffer.version else self.in_memory(tensor)
+
+    def in_memory(self, tensor: Tracked) -> Value:
+        type_, buffer = tensor.type, tensor.buffer
+        if type_ is not None and buffer.memory is None and _overlaps(buffer.type):
+            return self._g.store(tensor.value, dense_strides(type_.shape), next(self._identities))
+        return self.view(buffer, type_, tensor.offset)
+
+    def view(self, buffer: Buffer, type_: Type | None, offset: Size) -> Value:
+        base = buffer.memory = buffer.memory or self._store(buffer)
+        offset = normal(offset - buffer.offset)
+        if type_ is None or (type_ == base.type and offset == 0):
+            return base
+        if isinstance(base.node.op, ops.View):
+            base, offset = base.node.operands[0], offset + base.node.op.offset
+        return self._g.view(base, type_.shape, type_.strides or (), offset)
+
+    def _store(self, buffer: Buffer) -> Value:
+        assert buffer.type is not None and buffer.type.strides is not None
+        source = self._at_start.get(buffer.contents)
+        if (
+            source is not None
+            and not (buffer.escapes or source.buffer.version)
+            and _layout(source.type) == _layout(buffer.type)
+        ):
+            return self.in_memory(source)  # a copy that is only read
+        g, user = self._g, self._g.origin
+        g.origin = buffer.origin
+        identity = next(self._identities) if buffer.escapes else None
+        stored = g.store(buffer.contents, buffer.type.strides, identity)
+        g.origin = user
+        return stored
+
+
+def _layout(type_: Type | None) -> Shape:
+    """The strides that address something."""
+    assert type_ is not None and type_.strides is not None
+    return tuple(step for size, step in zip(type_.shape, type_.strides, strict=True) if size != 1)
+
+
+def _overlaps(type_: Type | None) -> bool:
+    return type_ is not None and 0 not in type_.shape and 0 in _layout(type_)

@@ -1,0 +1,349 @@
+"""From the FX graphs that AOTAutograd makes to the accy graph: the walk and its boundary."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+
+from torch_accy.aten import calls, find_rule
+from torch_accy.aten.builder import AtenBuilder
+from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
+from torch_accy.aten.origins import op_name, origin_of
+from torch_accy.aten.registry import Decline, NeedsOrder, aten
+from torch_accy.aten.storage import Storage, Tracked
+from torch_accy.errors import UnsupportedOperation
+from torch_accy.ir import ops
+from torch_accy.ir.dtypes import STORED
+from torch_accy.ir.graph import Graph, Type, Value
+from torch_accy.ir.sizes import Size
+from torch_accy.ir.symbols import leaves
+from torch_accy.passes.rewrite import drop_dead
+
+_UNINITIALISED = {
+    f"aten.{name}"
+    for name in ("empty", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+}
+_COPIES = {"aten._to_copy", "aten.copy", "aten.copy_", "prims.device_put"}
+
+
+def import_graph(
+    gm: fx.GraphModule, device: torch.device, *, strict: bool = False, names: Sequence[str] = ()
+) -> Graph:
+    """`gm` with its kernels on `device`. `names` are the user's names for its first inputs."""
+    return drop_dead(_Importer(gm, device, strict).run(names))
+
+
+class _Importer:
+    def __init__(self, gm: fx.GraphModule, device: torch.device, strict: bool) -> None:
+        self.gm, self.device, self.strict = gm, device, strict
+        self.g = AtenBuilder(device)
+        self.host = HostScalars(self.g)
+        self.storage = Storage(self.g)
+        self.escaping = _escaping(gm.graph)
+        # What each node gave: a tracked tensor, a host scalar, another object, or a list of these.
+        self.env: dict[fx.Node, Any] = {}
+        self.items: dict[Value, Value] = {}
+
+    def run(self, names: Sequence[str]) -> Graph:
+        nodes = list(self.gm.graph.nodes)
+        inputs = self._inputs([node for node in nodes if node.op == "placeholder"], names)
+        for node in nodes:
+            if node.op == "get_attr":
+                self.env[node] = self._captured(operator.attrgetter(node.target)(self.gm))
+            elif node.op == "call_function":
+                self.g.origin = origin_of(node, self.g.origin)
+                self.env[node] = self._apply(node)
+        outputs = [
+            self.storage.in_memory(x) if isinstance(x, Tracked) else x
+            for x in leaves(self._resolved(nodes[-1].args[0]))
+        ]
+        return Graph(self.device, inputs, tuple(self.g.nodes), tuple(outputs), self.host.hints)
+
+    # Traced values
+
+    def _type(self, example: object) -> Type | None:
+        if not isinstance(example, Tensor) or self._obstacle(example):
+            return None
+        return Type(
+            example.dtype, self.host.shape(example.shape), self.host.shape(example.stride())
+        )
+
+    def _obstacle(self, x: Tensor) -> str:
+        """Why kernels cannot handle this tensor, if they cannot."""
+        if x.device.type != self.device.type or (x.device.index or 0) != (self.device.index or 0):
+            return f"a tensor is on {x.device}"
+        if x.layout != torch.strided or x.is_nested:
+            return "a tensor is not strided"
+        if x.dtype not in STORED:
+            return f"kernels do not handle {x.dtype}"
+        return "a tensor is lazily negated" if x.is_neg() else ""
+
+    def _offset(self, example: Any, type_: Type | None) -> Size:
+        return self.host.shape([example.storage_offset()])[0] if type_ else 0
+
+    def _held(self, value: Value, example: object) -> Tracked:
+        """Tracks a value that is in memory already."""
+        offset = self._offset(example, value.type)
+        return self.storage.allocate(value, value.type, offset, escapes=True, memory=value)
+
+    def _resolved(self, tree: Any, tensor: Any = same) -> Any:
+        """FX arguments with what their nodes gave, and `tensor` applied to each tracked one."""
+        if isinstance(tree, fx.Node):
+            tree = self.env[tree]
+        if isinstance(tree, (list, tuple)):
+            items = [self._resolved(item, tensor) for item in tree]
+            return items if isinstance(tree, list) else tuple(items)
+        if isinstance(tree, dict):
+            return {key: self._resolved(item, tensor) for key, item in tree.items()}
+        return tensor(tree) if isinstance(tree, Tracked) else self.host.expr(tree)
+
+    # The boundary
+
+    def _inputs(self, nodes: list[fx.Node], names: Sequence[str]) -> tuple[Value | Size, ...]:
+        host, examples = self.host, [node.meta.get("val") for node in nodes]
+        # A symbol that stands bare in a scalar or in a typed tensor needs no call to bind it.
+        for example in examples:
+            if isinstance(example, SYMBOLIC) or self._type(example):
+                found = (host.expr(x) for x, _ in host.sources(example))
+                host.bound.update(expr for expr in found if getattr(expr, "is_Symbol", False))
+        inputs: list[Value | Size] = []
+        equations = []
+        for position, (node, example) in enumerate(zip(nodes, examples, strict=True)):
+            claimed = host.claim(host.sources(example))
+            equations += [(symbol, x) for symbol, _, x in claimed]
+            if isinstance(example, SCALARS):
+                inputs.append(claimed[0][0] if claimed else host.expr(example))
+                continue
+            name = names[position] if position < len(names) else ""
+            inputs.append(self.g.add_node(ops.Input(), (), [self._type(example)], name).result)
+            if claimed:
+                binds = [(symbol, read) for symbol, read, _ in claimed]
+                host.call(same, [ops.Operand(0)], binds, inputs[-1:])
+        host.solve(equations)
+        for node, example, given in zip(nodes, examples, inputs, strict=True):
+            if isinstance(given, Value):
+                given.type = self._type(example)  # in terms of the symbols that are now bound
+                self.env[node] = self._held(given, example)
+            else:
+                self.env[node] = example
+        return tuple(inputs)
+
+    def _captured(self, held: object) -> object:
+        if not isinstance(held, Tensor):
+            return held
+        return self._held(self.g.add_node(ops.Captured(held), (), [self._type(held)]).result, held)
+
+    def _write(self, target: Tracked, source: Tracked) -> Tracked | None:
+        """`target.copy_(source)`, if the target is a whole input."""
+        if not (target.type and source.type and isinstance(target.value.node.op, ops.Input)):
+            return None
+        if target.buffer.memory is not target.value:
+            return None
+        x = self.g.cast(self.storage.value(source), target.type)
+        written = self.g.write(target.value, x)
+        return self.storage.allocate(x, target.type, target.offset, escapes=True, memory=written)
+
+    # Ops
+
+    def _apply(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        if target is operator.getitem and isinstance(whole := self._resolved(node.args[0]), list):
+            return whole[node.args[1]]  # type: ignore[index]
+        if isinstance(example, SCALARS):
+            if _reads_data(node):
+                return self._call(node, self._kind(node))
+            is_known = self.host.is_known(self.host.expr(example))
+            return example if is_known else self._call(node, "host")
+        if target is aten._assert_tensor_metadata.default:
+            return None  # it held while tracing, and guards keep it so
+        if target is aten.copy_.default and (done := self._write(*self._resolved(node.args[:2]))):
+            return done
+        try:
+            return self._by_rule(node)
+        except NeedsOrder:
+            return self._call(node, "library")
+        except Decline as declined:
+            return self._call(node, self._kind(node), str(declined))
+
+    def _by_rule(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        examples = example if isinstance(example, (list, tuple)) else [example]
+        for x in (*examples, *(x for x in _operands(node) if not _is_host_scalar(x))):
+            if isinstance(x, Tensor) and (obstacle := self._obstacle(x)):
+                raise Decline(obstacle)
+        if not all(self.host.is_known(self.host.expr(x)) for x, _ in self._sources(example)):
+            raise Decline("the size of its result depends on data")
+        if target is aten.as_strided.default:
+            return self._as_strided(node)
+        if (rule := find_rule(target)) is None:
+            raise Decline("it has no rule")
+        if node.kwargs.get("generator") is not None:
+            raise Decline("it has a generator of its own")
+        if any(isinstance(x, complex) for x in leaves((node.args, node.kwargs))):
+            raise Decline("kernels do not handle complex numbers")
+
+        types = [self._type(x) for x in examples]
+        if not any(types):
+            raise Decline("it returns no tensor")
+        for operand in node.all_input_nodes:
+            x, traced = self.env[operand], operand.meta.get("val")
+            if _is_host_scalar(traced) and x.type is None and x.value not in self.items:
+                self.items[x.value] = self.host.item(x.value, operand.meta["val"].dtype)
+        args, kwargs = self._resolved((node.args, node.kwargs), self._for_kernels)
+        values = self.g.run(rule, types, *args, **kwargs)
+        results = [
+            x and self._track(node, x, type_, self._offset(traced, type_))
+            for x, type_, traced in zip(values, types, examples, strict=True)
+        ]
+        return results if examples is example else results[0]
+
+    def _for_kernels(self, tensor: Tracked) -> Value:
+        x = self.storage.value(tensor)
+        return x if x.type else self.items[x]
+
+    def _track(self, node: fx.Node, x: Value, type_: Type | None, offset: Size) -> Tracked:
+        memory = None
+        if calls.is_view(node.target):
+            source = self._resolved(node.args[0])
+            if source.type and source.type.dtype == x.dtype:
+                return self.storage.alias(x, type_, offset, source.buffer)
+        if calls.is_view(node.target) or op_name(node.target) in _UNINITIALISED:
+            memory = self._call(node, "host").value  # dropped again if only kernels read it
+        escapes = node in self.escaping
+        return self.storage.allocate(x, type_, offset, escapes=escapes, memory=memory)
+
+    def _as_strided(self, node: fx.Node) -> Tracked:
+        source, _, _, *given = self._resolved(node.args)
+        buffer, example = source.buffer, node.meta["val"]
+        if given and given[0] is not None and buffer.memory is not None:
+            raise Decline("an offset into storage that is not ours is known only when it runs")
+        type_ = self._type(example)
+        offset = self._offset(example, type_)
+        return self.storage.alias(self.storage.view(buffer, type_, offset), type_, offset, buffer)
+
+    # Calls
+
+    def _kind(self, node: fx.Node) -> Literal["library", "fallback", "host"]:
+        tensors = [x for x in leaves((node.meta.get("val"), _operands(node))) if _is_tensor(x)]
+        devices = {x.device for x in tensors}
+        if self.device.type != "cpu" and all(device.type == "cpu" for device in devices):
+            return "host"
+        name = op_name(node.target)
+        if name in _UNINITIALISED:
+            return "host"
+        is_transfer = name in _COPIES and len(devices) > 1
+        if is_transfer or node.kwargs.get("generator") is not None:
+            return "library"
+        return calls.kind_of(node.target)
+
+    def _sources(self, example: Any) -> Iterator[tuple[Any, Any]]:
+        for path, leaf in _with_paths(example):
+            yield from self.host.sources(leaf, path)
+
+    def _call(
+        self, node: fx.Node, kind: Literal["library", "fallback", "host"], reason: str = ""
+    ) -> Any:
+        target: Any = node.target
+        example = node.meta.get("val")
+        reason = (reason or "it has no rule") if kind == "fallback" else ""
+        if reason and self.strict:
+            raise UnsupportedOperation(
+                f"{op_name(target)} cannot run in a kernel, as {reason}. "
+                "Without the option `strict` it is left to ATen.",
+                self.g.origin,
+            )
+        operands: dict[Value, int] = {}
+
+        def operand(tensor: Tracked) -> ops.Operand:
+            return ops.Operand(operands.setdefault(self.storage.in_memory(tensor), len(operands)))
+
+        args, kwargs = self._resolved((node.args, node.kwargs), operand)
+        claimed = self.host.claim(self._sources(example))
+        wanted = {path: x for path, x in _with_paths(example) if _is_used(node, path, x)}
+        call = ops.Call(
+            target,
+            op_name(target),
+            kind,
+            args,
+            kwargs,
+            paths=tuple(wanted),
+            binds=tuple((symbol, read) for symbol, read, _ in claimed),
+            effect=calls.effect_of(target),
+            aliases=calls.may_alias(target),
+            reason=reason,
+        )
+        values = self.g.add_node(call, operands, map(self._type, wanted.values())).results
+        self.host.solve((symbol, x) for symbol, _, x in claimed)
+        if call.effect == "barrier":
+            self._reread(self._resolved((node.args, node.kwargs)))
+        held = dict(zip(wanted, map(self._held, values, wanted.values()), strict=True))
+
+        def rebuilt(x: Any, path: Path) -> Any:
+            if isinstance(x, (list, tuple)):
+                return [rebuilt(item, (*path, i)) for i, item in enumerate(x)]
+            return held.get(path, x if isinstance(x, SCALARS) else None)
+
+        return rebuilt(example, ())
+
+    def _reread(self, arguments: object) -> None:
+        """After a call that mutates, its operands' buffers are new values."""
+        for buffer in dict.fromkeys(x.buffer for x in leaves(arguments) if isinstance(x, Tracked)):
+            if (old := buffer.memory) is not None:
+                args = (ops.Operand(0),)
+                call = ops.Call(same, "reread", "host", args, {}, ((),), (), "ordered", True)
+                buffer.memory = self.g.add_node(call, [old], [old.type], old.name).result
+                buffer.version += 1
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor)
+
+
+def _is_host_scalar(x: object) -> bool:
+    return isinstance(x, Tensor) and x.device.type == "cpu" and x.dim() == 0 and x.dtype in STORED
+
+
+def _operands(node: fx.Node) -> list[Any]:
+    """What the node's operands were while tracing."""
+    return list(leaves([operand.meta.get("val") for operand in node.all_input_nodes]))
+
+
+def _reads_data(node: fx.Node) -> bool:
+    """Does this node, which gives a scalar, need more of a tensor than its metadata?"""
+    name = op_name(node.target)
+    return any(map(_is_tensor, _operands(node))) and not name.startswith(("aten.sym_", "aten.is_"))
+
+
+def _with_paths(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, (list, tuple)):
+        for i, branch in enumerate(tree):
+            yield from _with_paths(branch, (*path, i))
+    else:
+        yield path, tree
+
+
+def _is_used(node: fx.Node, path: Path, example: object) -> bool:
+    """Is this part of a call's result an object that a later node takes?"""
+    if isinstance(example, SCALARS) or (example is None and (path or "val" in node.meta)):
+        return False
+    if not path:
+        return example is not None or bool(node.users)
+    return any(
+        user.target is not operator.getitem or user.args[1] == path[0] for user in node.users
+    )
+
+
+def _escaping(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose storage an output, or a call that mutates, may reach."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        target = node.target
+        if target is aten.copy_.default:
+            found.update(node.all_input_nodes[:1])
+        elif node.op == "output" or calls.effect_of(target) == "barrier" or (node in found and calls.may_alias(target)):
+            found.update(node.all_input_nodes)
+    return found

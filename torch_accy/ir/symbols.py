@@ -1,0 +1,146 @@
+"""Where the host gets each symbol from, and how it computes with them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sympy
+
+from torch_accy.errors import InvalidArtifact
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir.sizes import Size, symbols_of
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`symbol` is the input at `position`, or that input's size or stride along `dim`."""
+
+    symbol: sympy.Symbol
+    position: int
+    part: Literal["value", "size", "stride"]
+    dim: int
+
+
+def bindings(graph: Graph) -> tuple[Binding, ...]:
+    """One binding for each symbol that no call binds."""
+    candidates: list[Binding] = []
+    for position, given in enumerate(graph.inputs):
+        if not isinstance(given, Value):
+            candidates.append(Binding(given, position, "value", 0))
+        elif given.type is not None:
+            sizes, strides = enumerate(given.shape), enumerate(given.type.strides or ())
+            candidates += [Binding(size, position, "size", dim) for dim, size in sizes]
+            candidates += [Binding(stride, position, "stride", dim) for dim, stride in strides]
+    first: dict[sympy.Symbol, Binding] = {}
+    for candidate in candidates:
+        if isinstance(candidate.symbol, sympy.Symbol):
+            first.setdefault(candidate.symbol, candidate)
+    return tuple(first.values())
+
+
+def leaves(tree: object) -> Iterator[Any]:
+    """What nested lists, tuples and dicts hold."""
+    if isinstance(tree, (list, tuple, dict)):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def symbols_in(node: Node) -> set[sympy.Symbol]:
+    """The symbols in a node's attributes and in the types of its results."""
+    types = [(x.type.shape, x.type.strides) for x in node.results if x.type is not None]
+    op = node.op
+    attributes = (op.args, op.kwargs) if isinstance(op, ops.Call) else vars(op)
+    return symbols_of(leaves((types, () if isinstance(op, ops.Captured) else attributes)))
+
+
+# Functions go by their names, which torch's private ones share with sympy's where both exist.
+_INFIX = {
+    name: operator
+    for operator, names in {
+        "+": "Add",
+        "*": "Mul",
+        "//": "FloorDiv CleanDiv",
+        "%": "Mod PythonMod",
+        "/": "IntTrueDiv FloatTrueDiv",
+        "**": "Pow PowByNatural FloatPow",
+        "==": "Equality",
+        "!=": "Unequality",
+        "<": "StrictLessThan",
+        "<=": "LessThan",
+        ">": "StrictGreaterThan",
+        ">=": "GreaterThan",
+        "and": "And",
+        "or": "Or",
+        "<<": "LShift",
+        ">>": "RShift",
+        "&": "BitwiseFn_bitwise_and",
+        "|": "BitwiseFn_bitwise_or",
+        "^": "BitwiseFn_bitwise_xor Xor",
+    }.items()
+    for name in names.split()
+}
+_FORMS = {
+    "Max": "max({all})",
+    "Min": "min({all})",
+    "Abs": "abs({0})",
+    "Not": "(not {0})",
+    "Identity": "{0}",
+    "CeilDiv": "(-(-{0} // {1}))",
+    "ModularIndexing": "({0} // {1} % {2})",
+    "Where": "({1} if {0} else {2})",
+    "ITE": "({1} if {0} else {2})",
+    "floor": "math.floor({0})",
+    "FloorToInt": "math.floor({0})",
+    "ceiling": "math.ceil({0})",
+    "CeilToInt": "math.ceil({0})",
+    "TruncToInt": "math.trunc({0})",
+    "TruncToFloat": "float(math.trunc({0}))",
+    "RoundToInt": "round({0})",
+    "RoundDecimal": "round({0}, {1})",
+    "ToFloat": "float({0})",
+    "BooleanTrue": "True",
+    "BooleanFalse": "False",
+    "IntInfinity": "math.inf",
+    "NegativeIntInfinity": "(-math.inf)",
+}
+_MATH_PREFIX = "OpaqueUnaryFn_"
+
+
+def python_source(expr: Size) -> str:
+    """A host expression as Python that needs only `math` and its symbols. It binds as an atom."""
+    if not isinstance(expr, sympy.Basic):
+        return _literal(expr)
+    if expr.is_Symbol:
+        return str(expr.name)
+    name = type(expr).__name__
+    if expr.is_Number and name not in _FORMS:
+        return _literal(int(expr) if expr.is_Integer else float(expr))
+    if name == "Piecewise":
+        branches = (f"{python_source(x)} if {python_source(when)} else " for x, when in expr.args)
+        return f"({''.join(branches)}math.nan)"
+    if name in ("Add", "Mul"):
+        numerator, denominator = expr.as_numer_denom()
+        if denominator != 1:
+            divide = "//" if expr.is_integer else "/"
+            return f"({python_source(numerator)} {divide} {python_source(denominator)})"
+    args = [python_source(arg) for arg in expr.args]
+    if name in _INFIX:
+        return f"({f' {_INFIX[name]} '.join(args)})"
+    if name in _FORMS:
+        return _FORMS[name].format(*args, all=", ".join(args))
+    if name.startswith(_MATH_PREFIX):
+        return f"math.{name.removeprefix(_MATH_PREFIX)}({args[0]})"
+    raise InvalidArtifact(f"the host cannot compute {expr}: {name} is not a known function")
+
+
+def _literal(number: bool | int | float) -> str:
+    text = repr(number)
+    if isinstance(number, float) and not math.isfinite(number):
+        text = text.replace("inf", "math.inf").replace("nan", "math.nan")
+    return f"({text})" if text.startswith("-") else text

@@ -1,0 +1,57 @@
+"""The one way to change a graph: build it again, node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Builder
+from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir.sizes import symbols_of
+from torch_accy.ir.symbols import symbols_in
+
+Rule = Callable[[Builder, Node, tuple[Value, ...]], "Sequence[Value] | None"]
+"""Given an old node and its new operands, builds its new results. None copies the node."""
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Applies `rule` to each live node in order. Equal nodes merge and dead ones are dropped."""
+    g = Builder()
+    new: dict[Value, Value] = {}
+    for node in drop_dead(graph).nodes:
+        g.origin = node.origin
+        operands = tuple(new[operand] for operand in node.operands)
+        results = rule(g, node, operands)
+        if results is None:
+            name = node.results[0].name if node.results else ""
+            results = g.add_node(node.op, operands, [x.type for x in node.results], name).results
+        new.update(zip(node.results, results, strict=True))
+
+    def renewed(items: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(new[item] if isinstance(item, Value) else item for item in items)
+
+    inputs, outputs = renewed(graph.inputs), renewed(graph.outputs)
+    return drop_dead(replace(graph, inputs=inputs, nodes=tuple(g.nodes), outputs=outputs))
+
+
+def drop_dead(graph: Graph) -> Graph:
+    """Keeps inputs, writes, calls with effects, and whatever they or the outputs need."""
+    needed = {x.node for x in graph.outputs if isinstance(x, Value)}
+    symbols = symbols_of(graph.outputs)
+    has_binds = any(isinstance(node.op, ops.Call) and node.op.binds for node in graph.nodes)
+    if has_binds:  # an input, which comes before every call, may have a symbol that one binds
+        symbols.update(*(symbols_in(x.node) for x in graph.inputs if isinstance(x, Value)))
+    live = []
+    for node in reversed(graph.nodes):
+        op = node.op
+        is_live = node in needed or isinstance(op, (ops.Input, ops.Write))
+        if isinstance(op, ops.Call):
+            is_live |= op.effect != "none" or any(symbol in symbols for symbol, _ in op.binds)
+        if is_live:
+            live.append(node)
+            needed.update(operand.node for operand in node.operands)
+            if has_binds:
+                symbols |= symbols_in(node)
+    return graph if len(live) == len(graph.nodes) else replace(graph, nodes=tuple(reversed(live)))
