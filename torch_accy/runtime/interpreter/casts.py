@@ -48,7 +48,7 @@ def encode(numbers: Array, dtype: Any) -> Array:
     if dtype.name == "bf16":
         numbers = numbers.astype(np.float32, copy=False)
         bits = numbers.view(np.uint32)
-        rounded = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
+        rounded: Array = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
         rounded[np.isnan(numbers)] = _BF16_NAN
         return rounded
     return numbers.astype(numpy_dtype(dtype), copy=False)

@@ -1,0 +1,50 @@
+# `make test VENV=/some/folder` keeps the environment elsewhere.
+PYTHON ?= python3
+VENV ?= .venv
+# Further arguments for pip, such as a version of torch.
+PINS ?=
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PYTEST := -m pytest -n $(WORKERS)
+
+# One thread for each worker, or they fight over the cores.
+test sweep test-versions: export OMP_NUM_THREADS := 1
+
+.PHONY: demo test sweep lint gpu test-versions install
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+sweep: install
+	$(BIN)/python $(PYTEST) -m sweep $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing, because a GPU machine may have no network.
+gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+# The quick tests on the oldest supported torch and on the newest release.
+test-versions: install
+	set -e; for pair in 'oldest torch==2.11.*' 'newest torch'; do \
+		venv="$(VENV)-$${pair% *}"; \
+		$(BIN)/uv venv --allow-existing --python $(BIN)/python "$$venv"; \
+		$(BIN)/uv pip install --python "$$venv" --upgrade "$${pair#* }" --editable '.[tests]'; \
+		"$$venv/bin/python" $(PYTEST) $(ARGS); \
+	done
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install $(PINS) --editable '.[dev]'
+	touch $@
