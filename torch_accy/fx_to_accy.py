@@ -9,17 +9,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
-from torch_accy.aten import calls, find_rule
+from torch_accy.aten import calls
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
 from torch_accy.aten.origins import op_name, origin_of
-from torch_accy.aten.registry import Decline, NeedsOrder, aten
-from torch_accy.aten.storage import Storage, Tracked
+from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
+from torch_accy.aten.storage import Buffer, Storage, Tracked
 from torch_accy.errors import UnsupportedOperation
 from torch_accy.ir import ops
 from torch_accy.ir.dtypes import STORED
 from torch_accy.ir.graph import Graph, Type, Value
-from torch_accy.ir.sizes import Size
+from torch_accy.ir.sizes import Size, normal
 from torch_accy.ir.symbols import leaves
 from torch_accy.passes.rewrite import drop_dead
 
@@ -112,7 +112,7 @@ class _Importer:
                 host.bound.update(expr for expr in found if getattr(expr, "is_Symbol", False))
         inputs: list[Value | Size] = []
         equations = []
-        for position, (node, example) in enumerate(zip(nodes, examples, strict=True)):
+        for position, example in enumerate(examples):
             claimed = host.claim(host.sources(example))
             equations += [(symbol, x) for symbol, _, x in claimed]
             if isinstance(example, SCALARS):
@@ -164,8 +164,9 @@ class _Importer:
             return done
         try:
             return self._by_rule(node)
-        except NeedsOrder:
-            return self._call(node, "library")
+        except LeaveToLibrary:
+            kind = self._kind(node)
+            return self._call(node, "library" if kind == "fallback" else kind)
         except Decline as declined:
             return self._call(node, self._kind(node), str(declined))
 
@@ -176,9 +177,13 @@ class _Importer:
             if isinstance(x, Tensor) and (obstacle := self._obstacle(x)):
                 raise Decline(obstacle)
         if not all(self.host.is_known(self.host.expr(x)) for x, _ in self._sources(example)):
-            raise Decline("the size of its result depends on data")
+            raise LeaveToLibrary  # the size of its result depends on data
         if target is aten.as_strided.default:
             return self._as_strided(node)
+        if target is aten.as_strided_scatter.default:
+            base = self._resolved(node.args[0])
+            if base.offset != 0 or _is_foreign(base.buffer):
+                raise Decline("its operand may not begin its storage")
         if (rule := find_rule(target)) is None:
             raise Decline("it has no rule")
         if node.kwargs.get("generator") is not None:
@@ -209,7 +214,8 @@ class _Importer:
         memory = None
         if calls.is_view(node.target):
             source = self._resolved(node.args[0])
-            if source.type and source.type.dtype == x.dtype:
+            is_placed = self.host.is_known(normal(offset - source.buffer.offset))
+            if source.type and source.type.dtype == x.dtype and is_placed:
                 return self.storage.alias(x, type_, offset, source.buffer)
         if calls.is_view(node.target) or op_name(node.target) in _UNINITIALISED:
             memory = self._call(node, "host").value  # dropped again if only kernels read it
@@ -219,8 +225,8 @@ class _Importer:
     def _as_strided(self, node: fx.Node) -> Tracked:
         source, _, _, *given = self._resolved(node.args)
         buffer, example = source.buffer, node.meta["val"]
-        if given and given[0] is not None and buffer.memory is not None:
-            raise Decline("an offset into storage that is not ours is known only when it runs")
+        if given and given[0] is not None and _is_foreign(buffer):
+            raise LeaveToLibrary
         type_ = self._type(example)
         offset = self._offset(example, type_)
         return self.storage.alias(self.storage.view(buffer, type_, offset), type_, offset, buffer)
@@ -299,6 +305,12 @@ class _Importer:
                 buffer.version += 1
 
 
+def _is_foreign(buffer: Buffer) -> bool:
+    """Is it in a storage whose start is known only when the graph runs?"""
+    op = buffer.memory and buffer.memory.node.op
+    return op.aliases if isinstance(op, ops.Call) else isinstance(op, (ops.Input, ops.Write))
+
+
 def _is_tensor(x: object) -> bool:
     return isinstance(x, Tensor)
 
@@ -344,6 +356,10 @@ def _escaping(graph: fx.Graph) -> set[fx.Node]:
         target = node.target
         if target is aten.copy_.default:
             found.update(node.all_input_nodes[:1])
-        elif node.op == "output" or calls.effect_of(target) == "barrier" or (node in found and calls.may_alias(target)):
+        elif (
+            node.op == "output"
+            or calls.effect_of(target) == "barrier"
+            or (node in found and calls.may_alias(target))
+        ):
             found.update(node.all_input_nodes)
     return found

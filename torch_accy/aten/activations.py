@@ -41,6 +41,11 @@ def tanh_backward(g: AtenBuilder, grad: Value, y: Value) -> Value:
     return g.mul(grad, g.sub(1, g.mul(y, y)))
 
 
+@pointwise(aten.silu)
+def silu(g: AtenBuilder, x: Value) -> Value:
+    return g.mul(x, g.sigmoid(x))
+
+
 @pointwise(aten.silu_backward, operands=2)
 def silu_backward(g: AtenBuilder, grad: Value, x: Value) -> Value:
     gate = g.sigmoid(x)

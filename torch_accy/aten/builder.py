@@ -69,7 +69,7 @@ class AtenBuilder(Builder):
         return self.convert(x, computed_as(x.dtype), soft=not exact)
 
     def promote(self, x: Arg, dtype: torch.dtype, *, exact: bool = False) -> Value:
-        """An operand of an op on `dtype`, widened. Unless `exact`, a scalar is not narrowed first."""
+        """An operand of an op on `dtype`, widened. Unless `exact`, a scalar is not narrowed."""
         wide = computed_as(dtype)
         if not isinstance(x, Value):
             return self.convert(self.constant(x, dtype if exact else wide), wide)
@@ -88,7 +88,7 @@ class AtenBuilder(Builder):
     # Shapes
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
-        """Broadcasts as PyTorch does. PyTorch may know two sizes to be equal that look different."""
+        """Broadcasts as PyTorch does. It may know two sizes to be equal that look different."""
         if x.rank > len(shape):
             x = self.reshape(x, x.shape[x.rank - len(shape) :])
         for dim, size in enumerate(shape[len(shape) - x.rank :]):

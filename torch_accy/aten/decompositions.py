@@ -14,20 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_accy.aten import calls, find_rule
+from torch_accy.aten import calls
 from torch_accy.aten.origins import op_name
-from torch_accy.aten.registry import aten
+from torch_accy.aten.registry import aten, find_rule
 from torch_accy.ir.dtypes import computed_as
 from torch_accy.torch_private import core_aten_decompositions, get_decompositions
 
 # Beyond those of core ATen.
 _ALSO = """
-    _softmax native_layer_norm native_group_norm elu hardtanh leaky_relu
-    _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training
+    elu hardtanh leaky_relu rrelu_with_noise_backward rrelu_with_noise_functional ldexp dist
+    narrow_copy as_strided_copy tril_indices triu_indices grid_sampler_2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
 # Named as linear algebra, but made of elementwise ops and reductions.
-_NOT_LIBRARY = {"aten.linalg_vector_norm", "aten.linalg_cross", "aten.dot", "aten.vdot", "aten.mv"}
+_NOT_LIBRARY = {"aten.linalg_cross"}
 
 
 @functools.cache
@@ -40,7 +43,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if find_rule(op) is None and (calls.kind_of(op) != "library" or op_name(op) in _NOT_LIBRARY)
     }
     return table | {
-        aten.silu.default: _silu,
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
         aten.nll_loss_backward.default: _nll_loss_backward,
@@ -50,11 +52,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(computed_as(x.dtype))
-
-
-def _silu(x: Tensor) -> Tensor:
-    wide = _wide(x)
-    return (wide * wide.sigmoid()).to(x.dtype)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:

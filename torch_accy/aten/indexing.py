@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_accy.aten.builder import AtenBuilder
-from torch_accy.aten.registry import Decline, aten, rule
+from torch_accy.aten.registry import LeaveToLibrary, aten, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Shape, Size
@@ -33,7 +33,7 @@ def advanced_indices(g: AtenBuilder, shape: Shape, given: Sequence[Value | None]
     """Full indices for `x[given]`, where x has this shape."""
     tensors = {dim: index for dim, index in enumerate(given) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in tensors.values()):
-        raise Decline("the number of elements that a mask selects depends on data")
+        raise LeaveToLibrary  # how many elements a mask selects depends on data
     wrapped = (from_the_end(g, g.convert(x, torch.int64), shape[d]) for d, x in tensors.items())
     block = dict(zip(tensors, g.aligned(*wrapped), strict=True))
     first, last = min(block), max(block)

@@ -17,7 +17,7 @@ from torch_accy.ir.dtypes import NARROW_FLOATS
 from torch_accy.ir.graph import Value
 
 # The ops that `decompositions` takes apart itself. Their casts are not the user's.
-WIDENED_BY_DECOMPOSITION = ("aten._log_softmax", "aten._log_softmax_backward_data", "aten.silu")
+WIDENED_BY_DECOMPOSITION = ("aten._log_softmax", "aten._log_softmax_backward_data")
 
 
 def pointwise(
@@ -213,6 +213,11 @@ for _target, _op in (
     (aten.round.default, ew.ROUND),
 ):
     pointwise(_target, exact=True)(functools.partial(_rounded, _op))
+
+
+@pointwise(aten.frac, exact=True)
+def frac(g: AtenBuilder, x: Value) -> Value:
+    return g.sub(x, g.apply(ew.TRUNC, x))
 
 
 @pointwise(aten.round.decimals, exact=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Literal
 
 import torch
@@ -72,6 +73,23 @@ def std_mean(g: AtenBuilder, *args: Any, **kwargs: Any) -> tuple[Value, Value]:
 
 rule(aten.var.correction)(lambda g, *args, **kwargs: var_mean(g, *args, **kwargs)[0])
 rule(aten.std.correction)(lambda g, *args, **kwargs: std_mean(g, *args, **kwargs)[0])
+
+
+@rule(aten.linalg_vector_norm)
+def vector_norm(
+    g: AtenBuilder, x: Value, order: Any = 2, dims: Dims = None, *_: object, **__: object
+) -> Value:
+    x, axes = g.promote(x, g.result.dtype), axes_of(x, dims)
+    size = g.apply(ew.ABS, x)
+    if order == 0:
+        return g.fold("sum", g.convert(g.apply(ew.NE, x, 0), x.dtype), axes)
+    if order == 1 or count(x, axes) == 1:
+        return g.fold("sum", size, axes)
+    if order == 2:
+        return g.apply(ew.SQRT, g.fold("sum", g.mul(x, x), axes))
+    if order in (math.inf, -math.inf):
+        return g.fold("max" if order > 0 else "min", size, axes)
+    return g.apply(ew.POW, g.fold("sum", g.apply(ew.POW, size, order), axes), 1 / order)
 
 
 def comparable(g: AtenBuilder, x: Value) -> Value:

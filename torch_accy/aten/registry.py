@@ -28,8 +28,8 @@ class Decline(Exception):
     """Raised by a rule for a case that it leaves to ATen. The message is the fallback's reason."""
 
 
-class NeedsOrder(Decline):
-    """The result depends on the order of atomics, and the user has asked for repeatable results."""
+class LeaveToLibrary(Decline):
+    """A case that is ATen's by design: a size that depends on data, a scatter in a fixed order."""
 
 
 def rule(*targets: object) -> Callable[[AnyRule], AnyRule]:
@@ -45,6 +45,10 @@ def rule(*targets: object) -> Callable[[AnyRule], AnyRule]:
         return function
 
     return register
+
+
+def rule_named(name: str) -> Rule:
+    return _RULES[name]
 
 
 def find_rule(target: object) -> Rule | None:

@@ -29,7 +29,7 @@ def evaluate(graph: Graph, args: list[Any]) -> tuple[Any, ...]:
 
 
 class Evaluation:
-    """One run of a graph. `values` holds every intermediate. Each conversion rounds, soft or not."""
+    """One run of a graph. `values` holds every intermediate. Soft conversions round too."""
 
     def __init__(self, graph: Graph, args: Sequence[Any]) -> None:
         self.device = graph.device

@@ -50,7 +50,7 @@ def only_moves_unit_dims(x: Value) -> bool:
 def before_spreading(x: Value, dims: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:
     """Looks through broadcasts, dimensions of size 1 and soft roundings.
 
-    `dims` has a label for each long dimension of `x`. Returns the source, with the labels of its own.
+    `dims` has a label for each long dimension of `x`. Returns the source and its own labels.
     """
     source, labels, rounding = x, dims, False
     while True:

@@ -1,0 +1,143 @@
+"""Random numbers, made from the bits of the graph's draws."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from torch_accy.aten.builder import AtenBuilder
+from torch_accy.aten.registry import Decline, aten, rule
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir.builder import Arg
+from torch_accy.ir.dtypes import computed_as
+from torch_accy.ir.graph import Value
+
+
+def _bits(g: AtenBuilder, count: int) -> Value:
+    """Uniform integers in `[0, 2 ** count)`, for a count of up to 63."""
+    bits = g.draw(g.result.shape)
+    if count > 31:
+        bits = g.apply(ew.AND, g.convert(bits, torch.int64), 2**32 - 1)
+    if count > 32:
+        high = g.convert(g.draw(g.result.shape), torch.int64)
+        bits = g.apply(ew.OR, g.apply(ew.SHIFT_LEFT, high, 32), bits)
+    return g.apply(ew.AND, bits, 2**count - 1)
+
+
+def _unit(g: AtenBuilder, dtype: torch.dtype) -> Value:
+    """Uniform in `[0, 1)`, with no more digits than `dtype` holds, so that none rounds to 1."""
+    digits = 1 - int(math.log2(torch.finfo(dtype).eps))
+    return g.mul(g.convert(_bits(g, digits), computed_as(dtype)), 2.0**-digits)
+
+
+def _open_unit(g: AtenBuilder) -> Value:
+    """Uniform in `(0, 1)`, and finer near 0 than a float's digits are, as tails need."""
+    dtype = torch.float64 if g.result.dtype == torch.float64 else torch.float32
+    count = 63 if dtype == torch.float64 else 31
+    u = g.mul(g.add(g.convert(_bits(g, count), dtype), 0.5), 2.0**-count)
+    return g.apply(ew.MINIMUM, u, 1 - torch.finfo(dtype).eps / 2)
+
+
+def _chance(g: AtenBuilder, p: Arg) -> Value:
+    """True with probability `p`."""
+    if isinstance(p, (int, float)):
+        threshold = round(p * 2**32) - 2**31
+        if threshold == 2**31:
+            return g.constant(True, torch.bool, g.result.shape)
+        return g.apply(ew.LT, g.draw(g.result.shape), threshold)
+    dtype = torch.float64 if isinstance(p, Value) and p.dtype == torch.float64 else torch.float32
+    return g.apply(ew.LT, _unit(g, dtype), g.promote(p, dtype))
+
+
+def _scaled(g: AtenBuilder, x: Value, shift: Arg, scale: Arg) -> Value:
+    return g.add(g.mul(x, g.promote(scale, x.dtype)), g.promote(shift, x.dtype))
+
+
+@rule(aten.rand, aten.rand_like)
+def rand(g: AtenBuilder, *_: object, **__: object) -> Value:
+    return _unit(g, g.result.dtype)
+
+
+@rule(aten.uniform)
+def uniform(g: AtenBuilder, _: Value, low: Any = 0.0, high: Any = 1.0, **__: object) -> Value:
+    dtype = g.result.dtype
+    x = g.promote(_scaled(g, _unit(g, computed_as(dtype)), low, high - low), dtype, exact=True)
+    return g.select(g.apply(ew.EQ, x, g.promote(high, dtype, exact=True)), low, x)
+
+
+@rule(aten.randn, aten.randn_like)
+def randn(g: AtenBuilder, *_: object, **__: object) -> Value:
+    """Box and Muller's transform."""
+    radius = g.apply(ew.SQRT, g.mul(g.apply(ew.LOG, _open_unit(g)), -2))
+    return g.mul(radius, g.apply(ew.COS, g.mul(_unit(g, radius.dtype), 2 * math.pi)))
+
+
+@rule(aten.normal)
+def normal(g: AtenBuilder, mean: Arg, std: Arg = 1.0, *_: object, **__: object) -> Value:
+    return _scaled(g, randn(g), mean, std)
+
+
+@rule(aten.normal_functional)
+def normal_like(g: AtenBuilder, _: Value, mean: Arg = 0.0, std: Arg = 1.0, **__: object) -> Value:
+    return normal(g, mean, std)
+
+
+@rule(aten.log_normal)
+def log_normal(g: AtenBuilder, _: Value, mean: Arg = 1.0, std: Arg = 2.0, **__: object) -> Value:
+    return g.apply(ew.EXP, normal(g, mean, std))
+
+
+@rule(aten.exponential)
+def exponential(g: AtenBuilder, _: Value, rate: Any = 1.0, **__: object) -> Value:
+    return g.div(g.apply(ew.LOG, _open_unit(g)), -rate)
+
+
+@rule(aten.cauchy)
+def cauchy(g: AtenBuilder, _: Value, median: Arg = 0.0, sigma: Arg = 1.0, **__: object) -> Value:
+    angle = g.mul(g.sub(_open_unit(g), 0.5), math.pi)
+    return _scaled(g, g.apply(ew.TAN, angle), median, sigma)
+
+
+@rule(aten.geometric)
+def geometric(g: AtenBuilder, _: Value, p: float, **__: object) -> Value:
+    return g.apply(ew.CEIL, g.div(g.apply(ew.LOG, _open_unit(g)), math.log1p(-p)))
+
+
+@rule(aten.randint)
+def randint(g: AtenBuilder, *args: Any, **_: object) -> Value:
+    low, high = (0, *args[:-1])[-2:]
+    if isinstance(high, Value):
+        raise Decline("its bound is a tensor")
+    span = high - low
+    if isinstance(span, int) and span >= 2**62:
+        raise Decline("its range is too wide for 63 random bits")
+    if isinstance(span, int) and span <= 2**16:  # the bias is below 1 in 65536
+        return g.add(g.apply(ew.SHIFT_RIGHT, g.mul(_bits(g, 32), span), 32), low)
+    return g.add(g.apply(ew.FMOD, _bits(g, 63), span), low)
+
+
+@rule(aten.randint_like)
+def randint_like(g: AtenBuilder, _: Value, *bounds: Any, **__: object) -> Value:
+    return randint(g, *bounds, g.result.shape)
+
+
+@rule(aten.bernoulli)
+def bernoulli(g: AtenBuilder, x: Value, p: Arg | None = None, **_: object) -> Value:
+    return _chance(g, x if p is None else p)
+
+
+@rule(aten.native_dropout)
+def dropout(g: AtenBuilder, x: Value, p: Any, train: bool | None) -> tuple[Value, Value]:
+    if train is False:
+        return x, g.constant(True, torch.bool, x.shape)
+    kept = _chance(g, 1 - p)
+    return dropout_backward(g, x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+@rule(aten.native_dropout_backward)
+def dropout_backward(g: AtenBuilder, x: Value, kept: Value, scale: Arg) -> Value:
+    """A product and not a choice: as in eager, a dropped NaN stays one."""
+    x = g.promote(x, g.result.dtype)
+    return g.mul(x, g.select(g.convert(kept, torch.bool), g.constant(scale, x.dtype), 0))

@@ -1,0 +1,230 @@
+"""Writes at indices that are data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from torch_accy.aten.builder import AtenBuilder, resized
+from torch_accy.aten.indexing import advanced_indices, along_one_dim, at_least_1d, rows_at
+from torch_accy.aten.pointwise import mul
+from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Arg
+from torch_accy.ir.graph import Type, Value
+from torch_accy.ir.scalars import identity
+from torch_accy.ir.sizes import Size, at_most, dense_strides
+
+_KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
+
+
+def _put(
+    g: AtenBuilder,
+    base: Value,
+    indices: Sequence[Value],
+    updates: Value,
+    kind: str | None,
+    mask: Value | None = None,
+) -> Value:
+    """A scatter in any dtype. One that combines goes through a dtype that has the atomic."""
+    if updates.numel == 0:
+        return base
+    is_uniform = isinstance(updates.node.op, ops.Constant)
+    has_order = kind is None or (kind == "sum" and base.dtype.is_floating_point)
+    if has_order and not is_uniform and torch.are_deterministic_algorithms_enabled():
+        raise LeaveToLibrary
+    if kind is None or base.dtype in ops.atomic_dtypes(kind):
+        return g.scatter(base, indices, updates, kind, mask)
+    if not base.dtype.is_floating_point:
+        x, y = (g.convert(v, torch.int32) for v in (base, updates))
+        return g.convert(g.scatter(x, indices, y, kind, mask), base.dtype)
+    x, y = g.widen(base), g.widen(updates)
+    if kind == "sum":
+        return g.scatter(x, indices, y, kind, mask)
+    keys = g.scatter(_key(g, x, kind), indices, _key(g, y, kind), kind, mask)
+    return g.bitcast(_mirror_negatives(g, keys), x.dtype)
+
+
+def _key(g: AtenBuilder, x: Value, kind: str) -> Value:
+    """Integers in the order of these floats, with NaN at the end that wins."""
+    dtype = torch.int32 if x.dtype == torch.float32 else torch.int64
+    winner = identity("min" if kind == "max" else "max", dtype)
+    return g.select(g.isnan(x), winner, _mirror_negatives(g, g.bitcast(x, dtype)))
+
+
+def _mirror_negatives(g: AtenBuilder, bits: Value) -> Value:
+    mirrored = g.apply(ew.XOR, bits, torch.iinfo(bits.dtype).max)
+    return g.select(g.apply(ew.LT, bits, 0), mirrored, bits)
+
+
+def _reduce_into(
+    g: AtenBuilder,
+    base: Value,
+    indices: Sequence[Value],
+    updates: Value,
+    reduce: str | None,
+    include_self: bool = True,
+) -> Value:
+    if reduce is None:
+        return _put(g, base, indices, updates, None)
+    if (kind := _KINDS.get(reduce)) is None:
+        raise Decline("no atomic multiplies")
+    if not include_self:
+        neutral = g.constant(identity(kind, base.dtype), base.dtype, updates.shape)
+        base = _put(g, base, indices, neutral, None)
+    total = _put(g, base, indices, updates, kind)
+    if reduce != "mean":
+        return total
+    before = g.constant(include_self, torch.int32, base.shape)
+    counts = _put(g, before, indices, g.constant(1, torch.int32, updates.shape), "sum")
+    total = g.widen(total)
+    divide = ew.DIV if total.dtype.is_floating_point else ew.FLOOR_DIVIDE
+    return g.apply(divide, total, g.convert(g.apply(ew.MAXIMUM, counts, 1), total.dtype))
+
+
+# Along one dimension, with an index for each element
+
+
+@rule(aten.scatter)
+def scatter(
+    g: AtenBuilder,
+    base: Value,
+    dim: int,
+    index: Value,
+    source: Arg,
+    reduce: str | None = None,
+    include_self: bool = True,
+) -> Value:
+    if index.numel == 0:
+        return base
+    base, index = at_least_1d(g, base), at_least_1d(g, index)
+    dim %= base.rank
+    if isinstance(source, Value):
+        source = at_least_1d(g, source)
+        for d, size in enumerate(index.shape):
+            source = g.slice(source, d, 0, size)
+    updates = g.cast(source, Type(base.dtype, index.shape))
+    if index.shape == resized(base.shape, dim, 1) and reduce in (None, "add"):
+        return _one_to_a_row(g, base, dim, index, updates, accumulate=reduce is not None)
+    return _reduce_into(g, base, along_one_dim(g, index, dim), updates, reduce, include_self)
+
+
+rule(aten.scatter_reduce)(scatter)
+rule(aten.scatter_add)(functools.partial(scatter, reduce="add"))
+
+
+def _one_to_a_row(
+    g: AtenBuilder, base: Value, dim: int, index: Value, updates: Value, *, accumulate: bool
+) -> Value:
+    """No two updates meet, so this is elementwise. Reading an iota keeps the index's check."""
+    checked = g.gather(g.iota([base.shape[dim]], 0), [g.convert(index, torch.int64)])
+    if accumulate:
+        base, updates = g.widen(base), g.widen(updates)
+        updates = g.apply(ew.OR if base.dtype == torch.bool else ew.ADD, base, updates)
+    return g.select(g.apply(ew.EQ, g.iota(base.shape, dim), checked), updates, base)
+
+
+# Along one dimension, with an index for each slice
+
+
+@rule(aten.index_reduce)
+def index_reduce(
+    g: AtenBuilder,
+    base: Value,
+    dim: int,
+    index: Value,
+    source: Value,
+    reduce: str | None,
+    include_self: bool = True,
+) -> Value:
+    base = at_least_1d(g, base)
+    indices = rows_at(g, base.shape, dim % base.rank, at_least_1d(g, index))
+    updates = g.reshape(source, indices[0].shape)
+    return _reduce_into(g, base, indices, updates, reduce, include_self)
+
+
+rule(aten.index_copy)(functools.partial(index_reduce, reduce=None))
+
+
+@rule(aten.index_add)
+def index_add(
+    g: AtenBuilder, base: Value, dim: int, index: Value, source: Value, *, alpha: Arg = 1
+) -> Value:
+    if alpha != 1:
+        base, source = g.widen(base), mul(g, g.widen(source), alpha)
+    return index_reduce(g, base, dim, index, source, "sum")
+
+
+@rule(aten.embedding_dense_backward)
+def embedding_backward(
+    g: AtenBuilder, grad: Value, index: Value, rows: Size, padding: Size, by_frequency: bool
+) -> Value:
+    index = g.reshape(g.convert(index, torch.int64), [index.numel])
+    grad = g.reshape(g.widen(grad), [index.numel, grad.shape[-1]])
+    table = g.constant(0, grad.dtype, g.result.shape)
+    if by_frequency and index.numel != 0:
+        ones = g.constant(1, torch.int32, index.shape)
+        counts = _put(g, g.constant(0, torch.int32, [rows]), [index], ones, "sum")
+        grad = g.div(grad, g.along(g.convert(g.gather(counts, [index]), grad.dtype), 0, 2))
+    indices = rows_at(g, table.shape, 0, index)
+    mask = None if padding == -1 else g.apply(ew.NE, indices[0], padding)
+    return _put(g, table, indices, grad, "sum", mask)
+
+
+# Several dimensions at once
+
+
+@rule(aten.index_put, aten._unsafe_index_put)
+def index_put(
+    g: AtenBuilder,
+    base: Value,
+    given: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
+) -> Value:
+    (dim, first), *others = [(dim, index) for dim, index in enumerate(given) if index is not None]
+    values = g.convert(values, base.dtype)
+    if first.dtype == torch.bool and not others:
+        trailing = base.rank - dim - first.rank
+        if all(size == 1 for size in values.shape[: max(values.rank - trailing, 0)]):
+            # Every selected place gets the same value, so their number does not matter.
+            values = g.expand(values, base.shape)
+            if accumulate:
+                base, values = g.widen(base), g.widen(values)
+                values = g.apply(ew.OR if base.dtype == torch.bool else ew.ADD, base, values)
+            return g.select(g.along(first, dim, base.rank), values, base)
+    indices = advanced_indices(g, base.shape, given)
+    updates = g.expand(values, indices[0].shape)
+    return _put(g, base, indices, updates, "sum" if accumulate else None)
+
+
+@rule(aten.as_strided_scatter)
+def as_strided_scatter(
+    g: AtenBuilder,
+    base: Value,
+    part: Value,
+    sizes: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Size = None,
+) -> Value:
+    """The importer has seen to it that `base` begins its storage."""
+    if part.numel == 0:
+        return base
+    layout = g.result.strides or ()
+    long = [dim for dim, size in enumerate(base.shape) if size != 1]
+    order = sorted(long, key=lambda dim: sum(at_most(layout[dim], layout[d]) for d in long))
+    order += [dim for dim in range(base.rank) if dim not in long]
+    if any(dense_strides(base.shape, order)[dim] != layout[dim] for dim in long):
+        raise Decline("its operand has gaps")
+    last = sum((n - 1) * step for n, step in zip(sizes, strides, strict=True)) + (offset or 0)
+    if not at_most(last + 1, base.numel):
+        raise Decline("it may write outside its operand")
+    at = g.constant(offset or 0, torch.int64, part.shape)
+    for dim, step in enumerate(strides):
+        at = g.add(at, g.mul(g.iota(part.shape, dim), step))
+    in_order = g.transpose(base, order)
+    flat = g.scatter(g.reshape(in_order, [base.numel]), [at], g.convert(part, base.dtype))
+    return g.transpose(g.reshape(flat, in_order.shape), [order.index(d) for d in range(base.rank)])
