@@ -25,7 +25,7 @@ class AccyError(Exception):
     def __init__(self, message: str, origin: Origin | None = None) -> None:
         self.origin = origin
         place = f"{origin.file}:{origin.line}" if origin and origin.file else ""
-        super().__init__(": ".join(filter(None, (place, origin and origin.op, message))))
+        super().__init__(": ".join(filter(None, (place, origin.op if origin else "", message))))
 
 
 class InvalidOption(AccyError, ValueError):

@@ -9,6 +9,12 @@ import torch
 
 from torch_accy.errors import InvalidOption
 
+# What one more kernel is taken to cost, on the host and on the card together.
+LAUNCH_SECONDS = 4e-6
+
+# The dtypes that not every GPU can convert, with the first architecture that can.
+FIRST_ARCH = {torch.bfloat16: 80, torch.float8_e4m3fn: 89}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -42,13 +48,15 @@ def requested_target(name: str) -> str:
     """The option, or `TORCH_ACCY_TARGET` where the option leaves the choice open."""
     if name == "auto":
         name = os.environ.get("TORCH_ACCY_TARGET") or name
-    if name != "auto" and name not in TARGETS:
+    if name != "auto" and name not in list(TARGETS):
         raise InvalidOption(f"unknown target {name!r}; choose from auto, {', '.join(TARGETS)}")
     return name
 
 
-def find_target(name: str, device: torch.device) -> Target:
+def find_target(name: str | Target, device: torch.device) -> Target:
     """The named target; for "auto", the card that `device` is, or else the interpreter."""
+    if isinstance(name, Target):
+        return name
     if (name := requested_target(name)) != "auto":
         return TARGETS[name]
     if device.type != "cuda" or not torch.cuda.is_available():

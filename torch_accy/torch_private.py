@@ -29,3 +29,9 @@ Min: Any = torch.utils._sympy.functions.Min
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+# Allocation and views without the dispatcher. The CUDA one uses the current device.
+allocate_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu
+allocate_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda
+reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
+
+from torch_accy.torch_private import FloorDiv
 
 Size: TypeAlias = Any  # int | sympy.Expr; sympy has no type information
 Shape: TypeAlias = tuple[Size, ...]
@@ -90,3 +92,33 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up_quotient(size: Size, divisor: int) -> Size:
+    if type(size) is int:
+        return ceil_div(size, divisor)
+    return normal(FloorDiv(size + divisor - 1, divisor))
+
+
+def terms_or_factors(size: Size) -> tuple[Size, ...]:
+    """What a sum adds or a product multiplies, if that takes only whole numbers; else nothing."""
+    if size.is_Pow:
+        return (size.base,) * int(size.exp) if size.exp.is_Integer and size.exp > 0 else ()
+    return size.args if (size.is_Add or size.is_Mul) and size.as_numer_denom()[1] == 1 else ()
+
+
+def unknowns(size: Size) -> Iterator[sympy.Basic]:
+    """What a size is a polynomial in: symbols, and functions of them such as a floor division."""
+    if type(size) is not int and not size.is_Integer:
+        parts = terms_or_factors(size)
+        yield from (unknown for part in parts for unknown in unknowns(part)) if parts else [size]
+
+
+def evaluate(size: Size, values: Mapping[sympy.Basic, int]) -> int:
+    """A size, given each of its `unknowns`."""
+    if type(size) is int or size.is_Integer:
+        return int(size)
+    if size in values:
+        return values[size]
+    parts = (evaluate(part, values) for part in terms_or_factors(size))
+    return sum(parts) if size.is_Add else math.prod(parts)

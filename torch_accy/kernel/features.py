@@ -1,0 +1,46 @@
+"""What a kernel needs of a GPU, read off its IR and checked before Triton sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from torch_accy.errors import CapabilityMismatch
+from torch_accy.ir.dtypes import short_name
+from torch_accy.ir.ops import atomic_dtypes
+from torch_accy.kernel import ir
+from torch_accy.kernel.linking import reached_helpers
+from torch_accy.target import FIRST_ARCH, Target
+
+
+class Feature(NamedTuple):
+    name: str
+    arch: int | None  # the first that has it; None if none does
+    remedy: str
+
+
+def required_features(kernel: ir.Kernel) -> set[Feature]:
+    functions = (kernel, *reached_helpers(kernel))
+    instructions = (var for f in functions for var in ir.walk((*f.parameters, *f.body)))
+    return {feature for var in instructions for feature in _features_of(var)}
+
+
+def check_features(kernel: ir.Kernel, target: Target) -> None:
+    for name, arch, remedy in sorted(required_features(kernel), key=lambda feature: feature.name):
+        if arch is None or arch > target.arch:
+            lacks = f"which {target.name} (sm_{target.arch}) lacks"
+            raise CapabilityMismatch(
+                f"{kernel.name} needs {name}, {lacks}; {remedy}", kernel.origin
+            )
+
+
+def _features_of(var: ir.Var) -> Iterator[Feature]:
+    if var.dtype in FIRST_ARCH:
+        remedy = f"use {short_name(torch.float16)}, or leave this code uncompiled"
+        yield Feature(short_name(var.dtype), FIRST_ARCH[var.dtype], remedy)
+    if isinstance(var.op, ir.Store) and var.op.combine:
+        dtype = var.args[0].dtype
+        arch = 70 if dtype in atomic_dtypes(var.op.combine) else None
+        yield Feature(f"atomic {var.op.combine} on {short_name(dtype)}", arch, "use a wider dtype")

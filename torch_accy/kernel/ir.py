@@ -1,0 +1,163 @@
+"""Instructions, functions and kernels.
+
+The scalar ops are those of the graph: the elementwise table, `Constant`, `Select`, `Convert` and
+`Bitcast`. Their arguments broadcast. The ops below are all that a block adds to them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_accy.errors import Origin
+from torch_accy.ir.graph import Op
+
+TileShape = tuple[int, ...]  # () is a scalar
+
+
+@dataclass(eq=False)
+class Var:
+    """An instruction, and its result."""
+
+    op: Op
+    args: tuple[Var, ...]
+    dtype: torch.dtype
+    shape: TileShape
+    depth: int  # how many regions enclose it
+    name: str = ""  # what a reader would call it; any text
+
+
+@dataclass(frozen=True, eq=False)
+class Argument(Op):
+    """A parameter of a function, or of a loop's body."""
+
+    pointer: bool = False  # to the dtype
+    multiple_of: int = 1  # of the address in bytes, or of the integer
+
+
+@dataclass(frozen=True)
+class BlockId(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Lanes(Op):
+    """0, 1, 2, ... along `dim`, the only dimension of the result that is not 1."""
+
+    dim: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Expand(Op):
+    """(x) -> x, broadcast to `shape`."""
+
+    shape: TileShape
+
+
+@dataclass(frozen=True)
+class Load(Op):
+    """(pointer, offset, mask?) -> the elements; anything at all where the mask is false."""
+
+
+@dataclass(frozen=True)
+class Fold(Op):
+    """(x) -> x combined along `dim`, which stays with length 1 unless it is the only one."""
+
+    dim: int
+    combine: str  # "sum", or a helper
+
+
+@dataclass(frozen=True)
+class Prefix(Fold):
+    """(x) -> the running result along `dim`."""
+
+
+@dataclass(frozen=True)
+class Philox(Op):
+    """(seed, four counters) -> four words, which `Word` takes apart."""
+
+
+@dataclass(frozen=True)
+class Word(Op):
+    number: int
+
+
+@dataclass(frozen=True)
+class Invoke(Op):
+    helper: str
+
+
+@dataclass(frozen=True)
+class Carried(Op):
+    """(loop, one of its body's parameters) -> that parameter's value when the loop has ended."""
+
+
+@dataclass(frozen=True, eq=False)
+class Effect(Op):
+    """An op that stays where it is put, even if nothing uses it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Effect):
+    """(pointer, offset, value, mask?). With `combine`, an atomic."""
+
+    combine: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Effect):
+    """(condition)"""
+
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Effect):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Region(Effect):
+    body: list[Var] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch(Region):
+    """(condition): runs its body if the scalar condition holds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Region):
+    """(start, stop, step, *initial). `parameters` are the counter and the carried values."""
+
+    parameters: list[Var] = field(default_factory=list)
+    yields: list[Var] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A helper: scalar ops that apply to tiles of any shape."""
+
+    name: str
+    parameters: tuple[Var, ...]
+    body: tuple[Var, ...]
+    result: Var | None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Function):
+    helpers: tuple[Function, ...]
+    threads: int
+    comments: tuple[str, ...]  # any text
+    origin: Origin
+
+
+def walk(body: Iterable[Var]) -> Iterator[Var]:
+    """Every instruction in order, at any depth of regions."""
+    for var in body:
+        yield var
+        if isinstance(var.op, Region):
+            yield from walk(var.op.body)

@@ -1,0 +1,56 @@
+"""Which helpers a kernel's module needs, and in what order."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch_accy.errors import InvalidArtifact
+from torch_accy.kernel import ir
+from torch_accy.kernel.ir import Function, Kernel
+
+LONGEST_CHAIN = 63
+
+_BLOCK_LEVEL = (ir.BlockId, ir.Lanes, ir.Expand, ir.Load, ir.Fold, ir.Store, ir.Assert, ir.Barrier)
+
+
+def reached_helpers(kernel: Kernel) -> list[Function]:
+    """Only those that the kernel reaches, callees first."""
+    functions = (kernel, *kernel.helpers)
+    by_name = {function.name: function for function in functions}
+    heights: dict[Function, int] = {}
+
+    def refuse(message: str) -> InvalidArtifact:
+        return InvalidArtifact(f"kernel {kernel.name}: {message}", kernel.origin)
+
+    def visit(function: Function, chain: tuple[str, ...]) -> int:
+        if len(chain) + heights.get(function, 0) > LONGEST_CHAIN:
+            raise refuse(f"helper {chain[0]} starts a chain of over {LONGEST_CHAIN} helpers")
+        if function in heights:
+            return heights[function]
+        height = 0
+        for var in ir.walk(function.body):
+            if chain and isinstance(var.op, _BLOCK_LEVEL):
+                raise refuse(f"helper {function.name} has the block op {type(var.op).__name__}")
+            if (name := _callee(var)) is None:
+                continue
+            if name not in by_name:
+                raise refuse(f"{function.name} calls {name}, which is not defined")
+            if isinstance(by_name[name], Kernel):
+                raise refuse(f"{function.name} calls the kernel {name}")
+            if name in chain:
+                raise refuse(f"helper {name} is recursive: {' -> '.join((*chain, name))}")
+            height = max(height, 1 + visit(by_name[name], (*chain, name)))
+        heights[function] = height
+        return height
+
+    for name, count in Counter(function.name for function in functions).items():
+        if count > 1:
+            raise refuse(f"{count} functions are named {name}")
+    visit(kernel, ())
+    return [function for function in heights if function is not kernel]
+
+
+def _callee(var: ir.Var) -> str | None:
+    if isinstance(var.op, ir.Fold) and var.op.combine != "sum":
+        return var.op.combine
+    return var.op.helper if isinstance(var.op, ir.Invoke) else None

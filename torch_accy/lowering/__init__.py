@@ -1,0 +1,1 @@
+"""Graph to plan: what is stored, what shares a kernel, and how each kernel's blocks work."""

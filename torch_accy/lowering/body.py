@@ -1,0 +1,123 @@
+"""A body: what a kernel computes at one point of its domain, with no loops and no tiles.
+
+It is a list of scalar instructions, each named by its position. The ops are those of the graph
+that compute, and those below in place of all that move. Bodies compare by value, which is how
+equal kernels are found.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from torch_accy.ir.graph import Op
+from torch_accy.ir.sizes import Size
+from torch_accy.lowering.index import Axis, Index
+
+
+@dataclass(frozen=True)
+class Load(Op):
+    """(guard?) -> the element at `offset` of the kernel's tensor number `slot`."""
+
+    slot: int
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Position(Op):
+    """() -> `index`, as int64."""
+
+    index: Index
+
+
+@dataclass(frozen=True)
+class Below(Op):
+    """() -> `index < bound`."""
+
+    index: Index
+    bound: Size
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    """(reduction) -> one of its results."""
+
+    number: int
+
+
+class Instruction(NamedTuple):
+    op: Op
+    args: tuple[int, ...]
+    dtype: torch.dtype
+    axes: frozenset[Axis]  # those that it varies along
+
+    @property
+    def index(self) -> Index | None:
+        if isinstance(self.op, Load):
+            return self.op.offset
+        return self.op.index if isinstance(self.op, Position | Below) else None
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        """Its arguments, and the data within its index."""
+        return self.args if (index := self.index) is None else (*self.args, *index.data())
+
+
+class Output(NamedTuple):
+    """Stores an instruction's result, once for each point of `axes`."""
+
+    slot: int
+    offset: Index
+    value: int
+    axes: frozenset[Axis]
+    guard: int | None = None
+    combine: str | None = None  # an atomic, in place of a store
+    overwrites: bool = False  # does the kernel also load from this memory?
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        guard = () if self.guard is None else (self.guard,)
+        return (self.value, *guard, *self.offset.data())
+
+
+class Check(NamedTuple):
+    """Stops the program if `valid` is false where the guard holds."""
+
+    valid: int
+    guard: int | None
+    axes: frozenset[Axis]
+    message: str
+
+    @property
+    def needs(self) -> tuple[int, ...]:
+        return (self.valid,) if self.guard is None else (self.valid, self.guard)
+
+
+Effect = Output | Check
+
+
+@dataclass(frozen=True)
+class Body:
+    instructions: tuple[Instruction, ...]
+    effects: tuple[Effect, ...]
+
+    def __getitem__(self, number: int) -> Instruction:
+        return self.instructions[number]
+
+    def reached(self, starts: Iterable[int], until: type[Op] | tuple[()] = ()) -> list[int]:
+        """In order, what `starts` need, but not what only an op of the class `until` needs."""
+        seen, pending = set(), list(starts)
+        while pending:
+            if (number := pending.pop()) not in seen:
+                seen.add(number)
+                if not isinstance(self[number].op, until):
+                    pending += self[number].needs
+        return sorted(seen)
+
+    @cached_property
+    def live(self) -> list[int]:
+        return self.reached(number for effect in self.effects for number in effect.needs)

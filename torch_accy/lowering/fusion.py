@@ -1,0 +1,150 @@
+"""Fusion: takes the merge that saves most, and repeats."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch_accy.ir.graph import Node, Value
+from torch_accy.lowering.cost import Estimate, estimate
+from torch_accy.lowering.dependencies import Order, Unit, Work, reads_of, writes_of
+from torch_accy.lowering.groups import Group, seed
+from torch_accy.lowering.legality import merge
+from torch_accy.lowering.memory import Buffer
+from torch_accy.lowering.roots import Root
+from torch_accy.lowering.tasks import Tasks
+from torch_accy.target import Target
+
+_MOST_SIBLINGS = 6  # tried among the readers of one buffer
+_LONGEST_SEARCH = 500  # units visited to show that nothing has to run between two groups
+
+
+@dataclass(frozen=True)
+class Fused:
+    work: Work
+    stored: frozenset[Buffer] = frozenset()  # of what a group writes
+    apart: tuple[tuple[Group, str], ...] = ()  # earlier groups that it did not join, and why
+
+
+def fuse(tasks: Tasks, target: Target, work_limit: int) -> list[Fused]:
+    """Past `work_limit` attempts, it settles for the groups that it has."""
+    fuser = _Fuser(tasks, target)
+    for _ in range(work_limit):
+        if not fuser.try_next():
+            break
+    return fuser.result()
+
+
+def _needed(tasks: Tasks, results: set[Buffer]) -> list[Work]:
+    """A work for each task, but for roots that no result depends on."""
+    wanted, works = set(results), []
+    for task in reversed(tasks.order):
+        if isinstance(task, Node) or any(place.buffer in wanted for place in task.places):
+            works.append(work := task if isinstance(task, Node) else seed(task, tasks))
+            wanted.update(reads_of(work, tasks.places))
+            wanted.update(b.replaces for b in writes_of(work, tasks.places) if b.replaces)
+    return works[::-1]
+
+
+class _Fuser:
+    def __init__(self, tasks: Tasks, target: Target) -> None:
+        places, self._target = tasks.places, target
+        outputs = (places[x].buffer for x in tasks.graph.outputs if isinstance(x, Value))
+        updates = (place.buffer for place in places.values() if place.buffer.replaces)
+        self._kept = {*outputs, *(b for b in updates if b.memory.source == "input")}
+        works = _needed(tasks, self._kept)
+        self._order = Order(works, places)
+        self._users: dict[Buffer, set[Root]] = defaultdict(set)
+        self._readers: dict[Buffer, dict[Unit, None]] = defaultdict(dict)
+        for work in works:
+            if isinstance(work, Node):
+                self._kept.update(reads_of(work, places))
+                continue
+            for read in work.reads:
+                self._users[read.buffer] |= work.roots
+            for write in work.writes:
+                if write.buffer.replaces:
+                    self._kept |= {write.buffer, write.buffer.replaces}
+        self._estimates: dict[Group, Estimate] = {}
+        self._refusals: dict[tuple[Unit, Unit], str] = {}
+        self._queue: list[tuple[int, int, int, Unit, Unit]] = []
+        self._tickets = itertools.count()
+        for unit in self._order.sorted():
+            self._offer(unit)
+
+    def result(self) -> list[Fused]:
+        apart: dict[Unit, list[tuple[Group, str]]] = defaultdict(list)
+        for pair, reason in self._refusals.items():
+            if all(unit in self._order.units for unit in pair):
+                first, second = sorted(pair, key=lambda unit: unit.position)
+                assert isinstance(first.work, Group)
+                apart[second].append((first.work, reason))
+        return [
+            Fused(work, self._stored(work), tuple(apart[unit]))
+            if isinstance(work := unit.work, Group)
+            else Fused(work)
+            for unit in self._order.sorted()
+        ]
+
+    def try_next(self) -> bool:
+        units = self._order.units
+        while self._queue:
+            *_, one, other = heapq.heappop(self._queue)
+            if one in units and other in units:
+                if reason := self._merge(*sorted((one, other), key=lambda unit: unit.position)):
+                    self._refusals[one, other] = reason
+                return True
+        return False
+
+    def _merge(self, first: Unit, second: Unit) -> str | None:
+        assert isinstance(first.work, Group) and isinstance(second.work, Group)
+        if isinstance(between := self._order.between(first, second, _LONGEST_SEARCH), str):
+            return between
+        if isinstance(group := merge(first.work, second.work), str):
+            return group
+        together = self._estimate(group)
+        if together.spills:
+            return "their rows would not fit in registers"
+        if together.seconds >= sum(self._estimate(g).seconds for g in (first.work, second.work)):
+            return "one kernel is estimated to be slower than two"
+        for unit, old in ((first, first.work), (second, second.work)):
+            for read in old.reads:
+                self._readers[read.buffer].pop(unit, None)
+        self._offer(self._order.merge(first, second, group, *between))
+        return None
+
+    def _stored(self, group: Group) -> frozenset[Buffer]:
+        buffers = (write.buffer for write in group.writes)
+        return frozenset(b for b in buffers if b in self._kept or self._users[b] - group.roots)
+
+    def _estimate(self, group: Group) -> Estimate:
+        if group not in self._estimates:
+            self._estimates[group] = estimate(group, self._stored(group), self._target)
+        return self._estimates[group]
+
+    def _offer(self, unit: Unit) -> None:
+        """Queues a group with each neighbour, by the bytes that they share; ties by position."""
+        if not isinstance(group := unit.work, Group):
+            return
+        touched = {access.buffer: access.bytes for access in (*group.reads, *group.writes)}
+        for other in dict.fromkeys(self._neighbours(unit, group)):
+            if isinstance(other.work, Group):
+                theirs = {a.buffer: a.bytes for a in (*other.work.reads, *other.work.writes)}
+                saving = sum(min(size, theirs.get(buffer, 0)) for buffer, size in touched.items())
+                position = max(unit.position, other.position)
+                heapq.heappush(self._queue, (-saving, position, next(self._tickets), unit, other))
+        for read in group.reads:
+            self._readers[read.buffer][unit] = None
+
+    def _neighbours(self, unit: Unit, group: Group) -> Iterator[Unit]:
+        def nearest(units: dict[Unit, None]) -> list[Unit]:
+            return heapq.nsmallest(_MOST_SIBLINGS, units, lambda u: abs(u.position - unit.position))
+
+        yield from unit.before
+        if len(group.members) > 1:  # a root's consumers have yet to be offered
+            yield from unit.after
+        for read in group.reads:
+            yield from nearest(self._readers[read.buffer])

@@ -1,0 +1,263 @@
+"""Index arithmetic: sums of axes and their quotients, kept in one canonical form.
+
+There is no remainder: `x % n` is `x - n * (x // n)`. So the digits of a position, put together
+again, cancel to the position by plain addition, and equal addresses compare equal. `Index.digits`
+brings the remainders back for bounds and for printing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from torch_accy.ir.sizes import Shape, Size, at_most, normal, product, quotient
+
+
+class Axis(NamedTuple):
+    """A variable that runs from 0 to `size - 1`."""
+
+    size: Size
+    label: object
+
+    @staticmethod
+    def fresh(size: Size) -> Axis:
+        return Axis(size, object())
+
+
+class Quotient(NamedTuple):
+    """`base // divisor`. In a lane that counts, `base` is never negative."""
+
+    base: Index
+    divisor: Size
+
+
+class Data(NamedTuple):
+    """A position read from data: the result of a body's instruction. Its range is not known."""
+
+    instruction: int
+
+
+@dataclass(frozen=True)  # as a tuple it would equal a quotient
+class Remainder:
+    """`base % modulus`. It stands only in the result of `Index.digits`."""
+
+    base: Index
+    modulus: Size
+
+
+Atom: TypeAlias = Axis | Quotient | Data
+
+
+class Index:
+    """`constant + sum(atom * coefficient)`."""
+
+    __slots__ = ("_hash", "constant", "terms")
+
+    def __init__(self, terms: Mapping[Atom, Size] | None = None, constant: Size = 0) -> None:
+        self.terms: Mapping[Atom, Size] = terms or {}
+        self.constant = constant
+        self._hash: int | None = None
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        return ZERO if isinstance(atom, Axis) and atom.size == 1 else Index({atom: 1})
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Index)
+            and self.constant == other.constant
+            and self.terms == other.terms
+        )
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
+        return self._hash
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{c}*{atom}" for atom, c in self.terms.items()), str(self.constant)])
+
+    def __add__(self, other: Index | Size) -> Index:
+        if isinstance(other, Index):
+            return weighted_sum((self, other), (1, 1))
+        return Index(self.terms, normal(self.constant + other))
+
+    def __sub__(self, other: Index | Size) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: Size) -> Index:
+        return self if factor == 1 else weighted_sum((self,), (factor,))
+
+    def __floordiv__(self, divisor: Size) -> Index:
+        if divisor == 1:
+            return self
+        whole, rest = self._multiples_of(divisor)
+        if rest.within(divisor):
+            return whole
+        if not rest.never_negative():
+            return Index.of(Quotient(self, divisor))
+        for factor in rest.terms.values():
+            if factor != 1 and at_most(1, factor) and (left := quotient(divisor, factor)):
+                coarse, fine = rest._multiples_of(factor)
+                if fine.within(factor):
+                    return whole + coarse // left
+        if isinstance(inner := rest.as_atom(), Quotient):
+            return whole + inner.base // normal(inner.divisor * divisor)
+        return whole + Index.of(Quotient(rest, divisor))
+
+    def __mod__(self, modulus: Size) -> Index:
+        return self - (self // modulus) * modulus
+
+    def _multiples_of(self, divisor: Size) -> tuple[Index, Index]:
+        """`whole` and `rest`, such that `self == whole * divisor + rest`."""
+        whole: dict[Atom, Size] = {}
+        rest: dict[Atom, Size] = {}
+        for atom, coefficient in self.terms.items():
+            if (times := quotient(coefficient, divisor)) is None:
+                rest[atom] = coefficient
+            else:
+                whole[atom] = times
+        if type(self.constant) is int and type(divisor) is int:
+            times = self.constant // divisor
+        else:
+            times = quotient(self.constant, divisor) or 0
+        return Index(whole, times), Index(rest, normal(self.constant - times * divisor))
+
+    def as_atom(self) -> Atom | None:
+        alone = self.constant == 0 and list(self.terms.values()) == [1]
+        return next(iter(self.terms)) if alone else None
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, those inside quotients too."""
+        for atom in self.terms:
+            yield atom
+            if isinstance(atom, Quotient):
+                yield from atom.base.atoms()
+
+    def axes(self) -> list[Axis]:
+        return list(dict.fromkeys(atom for atom in self.atoms() if isinstance(atom, Axis)))
+
+    def data(self) -> list[int]:
+        return [atom.instruction for atom in self.atoms() if isinstance(atom, Data)]
+
+    def sizes(self) -> Iterator[Size]:
+        """Every size that it takes to compute this index."""
+        yield self.constant
+        yield from self.terms.values()
+        for atom in self.terms:
+            if isinstance(atom, Quotient):
+                yield atom.divisor
+                yield from atom.base.sizes()
+
+    def substitute(self, values: Mapping[Axis, Index]) -> Index:
+        def replaced(atom: Atom) -> Index:
+            if isinstance(atom, Quotient):
+                return atom.base.substitute(values) // atom.divisor
+            return values[atom] if isinstance(atom, Axis) and atom in values else Index({atom: 1})
+
+        if not any(atom in values or isinstance(atom, Quotient) for atom in self.terms):
+            return self
+        return weighted_sum(map(replaced, self.terms), self.terms.values(), self.constant)
+
+    def digits(self) -> tuple[dict[Atom | Remainder, Size], Size]:
+        """The terms and the constant, with `x - n * (x // n)` written as `x % n`."""
+        terms: dict[Atom | Remainder, Size] = dict(self.terms.items())
+        constant = self.constant
+        quotients = [atom for atom in self.terms if isinstance(atom, Quotient)]
+        finer = {
+            upper: [
+                lower
+                for lower in quotients
+                if lower != upper
+                and lower.base == upper.base
+                and quotient(upper.divisor, lower.divisor)
+            ]
+            for upper in quotients
+        }
+        for upper in sorted(quotients, key=lambda atom: len(finer[atom])):
+            below = [(Index.of(lower), lower.divisor) for lower in finer[upper]]
+            for lower, divisor in (*below, (upper.base, 1)):
+                if (weight := _weight_in(terms, lower)) is None:
+                    continue
+                modulus = quotient(upper.divisor, divisor)
+                for atom in lower.terms:
+                    del terms[atom]
+                terms[Remainder(lower, modulus)] = weight
+                terms[upper] = normal(terms.get(upper, 0) + weight * modulus)
+                constant = normal(constant - weight * lower.constant)
+                break
+        return {atom: weight for atom, weight in terms.items() if weight != 0}, constant
+
+    def bounds(self) -> tuple[Size, Size] | None:
+        """A least and a greatest value over all points of the axes, if any is known."""
+        terms, low = self.digits()
+        high = low
+        for atom, coefficient in terms.items():
+            if (span := _bounds(atom)) is None:
+                return None
+            if not at_most(0, coefficient):
+                if not at_most(coefficient, 0):
+                    return None
+                span = span[1], span[0]
+            low, high = low + coefficient * span[0], high + coefficient * span[1]
+        return normal(low), normal(high)
+
+    def never_negative(self) -> bool:
+        return (span := self.bounds()) is not None and at_most(0, span[0])
+
+    def below(self, size: Size) -> bool:
+        return (span := self.bounds()) is not None and at_most(span[1] + 1, size)
+
+    def within(self, size: Size) -> bool:
+        span = self.bounds()
+        return span is not None and at_most(0, span[0]) and at_most(span[1] + 1, size)
+
+
+ZERO = Index()
+Point: TypeAlias = tuple[Index, ...]  # an index for each dimension of a value
+
+
+def _weight_in(terms: Mapping[Atom | Remainder, Size], part: Index) -> Size | None:
+    """The number of times that `terms` hold `part`, if each of its terms agrees."""
+    weights = {quotient(terms.get(atom, 0), weight) for atom, weight in part.terms.items()}
+    return (weights.pop() or None) if len(weights) == 1 else None
+
+
+def _bounds(atom: Atom | Remainder) -> tuple[Size, Size] | None:
+    if isinstance(atom, Axis):
+        return 0, atom.size - 1
+    # A base that a mask keeps from being negative is negative in some lane all the same.
+    if isinstance(atom, Data) or not (span := atom.base.bounds()) or not at_most(0, span[0]):
+        return None
+    if isinstance(atom, Remainder):
+        return 0, atom.modulus - 1
+    low, high = span
+    if all(type(size) is int for size in (low, high, atom.divisor)):
+        return low // atom.divisor, high // atom.divisor
+    count = quotient(normal(high + 1), atom.divisor)
+    return 0, high if count is None else count - 1
+
+
+def weighted_sum(indices: Iterable[Index], weights: Iterable[Size], constant: Size = 0) -> Index:
+    terms: dict[Atom, Size] = {}
+    for index, weight in zip(indices, weights, strict=True):
+        constant += index.constant * weight
+        for atom, coefficient in index.terms.items():
+            terms[atom] = normal(terms.get(atom, 0) + coefficient * weight)
+    return Index({atom: c for atom, c in terms.items() if c != 0}, normal(constant))
+
+
+def flatten(point: Sequence[Index], shape: Shape) -> Index:
+    """The row-major position of a point."""
+    return weighted_sum(point, [product(shape[dim + 1 :]) for dim in range(len(shape))])
+
+
+def unflatten(position: Index, shape: Shape) -> Point:
+    """The point at a row-major position, which lies within the shape."""
+    point, above = [], ZERO
+    for dim, size in enumerate(shape):
+        here = above if size == 1 else position // product(shape[dim + 1 :])
+        point.append(here - above * size)
+        above = here
+    return tuple(point)

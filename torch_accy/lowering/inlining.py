@@ -1,0 +1,135 @@
+"""Which values are worth a root of their own, and which are recomputed by each user.
+
+A root that ends up in one kernel with all of its users is never stored, so this choice matters
+only for users that stay apart. It is made as if there were two of them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container
+from typing import NamedTuple
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Graph, Node, Op, Value
+from torch_accy.ir.sizes import hint
+from torch_accy.lowering.movement import MOVEMENT
+from torch_accy.target import LAUNCH_SECONDS, Target
+
+_CHEAP = 40  # instructions for each element that a memory-bound kernel hides
+_NEARLY_FREE = 16
+_DEEPEST = 48  # bounds the tracer's recursion
+_MOST_SOURCES = 16
+
+
+def instruction_cost(op: Op) -> int:
+    if isinstance(op, ew.Elementwise):
+        return op.cost
+    return _CHEAP + 1 if isinstance(op, ops.Random) else int(isinstance(op, ops.Select))
+
+
+class _Recipe(NamedTuple):
+    """What it takes to compute a value where it is used."""
+
+    sources: dict[Value, float]  # the bytes moved on account of each stored value
+    cost: int = 0
+    depth: int = 0
+
+
+class _Demand(NamedTuple):
+    uses: float = 0  # how often each element is asked for, repeats of a broadcast aside
+    points: int = 0  # the greatest domain in which it is
+
+
+def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) -> set[Value]:
+    counts = {v: hint(v.numel, graph.hints) for n in graph.nodes for v in n.results if v.type}
+    demands, crossing = _demands(graph, counts), _crossing_barriers(graph)
+    recipes: dict[Value, _Recipe] = {}
+    roots: set[Value] = set()
+    for node in graph.nodes:
+        for value in node.results:
+            if value.type is None:
+                continue
+            size = counts[value] * value.dtype.itemsize
+            if value.in_memory:
+                recipes[value] = _Recipe({value: size})
+                continue
+            recipe, demand = _recipe(node, recipes, counts), demands[value]
+            moved = sum(recipe.sources.values())
+            if isinstance(node.op, ops.Reduce | ops.Scan | ops.Scatter) or recipe.depth > _DEEPEST:
+                worthwhile = True
+            elif value in crossing:
+                worthwhile = bool(recipe.sources)
+            elif _is_free(node):
+                worthwhile = False
+            elif value in stored_anyway:
+                worthwhile = moved >= size or recipe.cost > _CHEAP
+            else:
+                repeated = recipe.cost * (demand.points - counts[value]) / target.rate
+                worthwhile = (
+                    (demand.uses > 1 and (moved >= 2 * size or recipe.cost > _CHEAP))
+                    or (recipe.cost > _NEARLY_FREE and repeated > LAUNCH_SECONDS)
+                    or len(recipe.sources) > _MOST_SOURCES
+                )
+            if worthwhile:
+                roots.add(value)
+                recipe = _Recipe({value: size if value in stored_anyway else 2 * size})
+            recipes[value] = recipe
+    return roots
+
+
+def _is_free(node: Node) -> bool:
+    """Storing its result could never beat storing its operand."""
+    if isinstance(node.op, ops.Convert | ops.Bitcast):
+        return node.result.dtype.itemsize >= node.operands[0].dtype.itemsize
+    return isinstance(node.op, (*MOVEMENT, ops.Constant, ops.Iota))
+
+
+def _share(node: Node, counts: dict[Value, int]) -> float:
+    """The part of its first operand that a node reads."""
+    if not isinstance(node.op, ops.Slice | ops.Gather):
+        return 1
+    return min(1, counts[node.result] / max(1, counts[node.operands[0]]))
+
+
+def _recipe(node: Node, recipes: dict[Value, _Recipe], counts: dict[Value, int]) -> _Recipe:
+    sources: dict[Value, float] = {}
+    cost, depth = instruction_cost(node.op), 0
+    for number, operand in enumerate(dict.fromkeys(node.operands)):
+        given, share = recipes[operand], 1 if number else _share(node, counts)
+        for source, size in given.sources.items():
+            sources[source] = max(sources.get(source, 0), size * share)
+        cost, depth = cost + given.cost, max(depth, given.depth + 1)
+    if isinstance(node.op, ops.Pad | ops.Concatenate):
+        cost += 2 * len(node.operands)
+    return _Recipe(sources, cost, depth)
+
+
+def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:
+    demands: dict[Value, _Demand] = defaultdict(_Demand)
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Call) or not node.operands:
+            continue
+        result = node.results[0]
+        uses = demands[result].uses * _share(node, counts) if _is_free(node) else 1
+        points = max(demands[result].points, counts[result]) if _spreads(node) else 0
+        for operand in filter(counts.__contains__, dict.fromkeys(node.operands)):
+            known = demands[operand]
+            demands[operand] = _Demand(known.uses + uses, max(known.points, points))
+    return demands
+
+
+def _spreads(node: Node) -> bool:
+    """Is its operand evaluated once for each point at which the node itself is?"""
+    return _is_free(node) or isinstance(node.op, ops.Gather)
+
+
+def _crossing_barriers(graph: Graph) -> set[Value]:
+    """Values with a user beyond a call that may change what they are computed from."""
+    era, eras, crossing = 0, {}, set()
+    for node in graph.nodes:
+        crossing.update(x for x in node.operands if eras[x.node] != era)
+        era += isinstance(node.op, ops.Call) and node.op.effect == "barrier"
+        eras[node] = era
+    return crossing

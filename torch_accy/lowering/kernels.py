@@ -1,0 +1,106 @@
+"""A fused group -> the step that runs it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Node
+from torch_accy.ir.sizes import Hints, hint
+from torch_accy.lowering.body import Load
+from torch_accy.lowering.cost import distinct_bytes
+from torch_accy.lowering.domain import arrange
+from torch_accy.lowering.fusion import Fused
+from torch_accy.lowering.groups import Group
+from torch_accy.lowering.inlining import instruction_cost
+from torch_accy.lowering.kinds.stages import stages_of
+from torch_accy.lowering.memory import Buffer
+from torch_accy.lowering.plan import KernelStep
+from torch_accy.lowering.tasks import Tasks
+from torch_accy.lowering.template import Template
+from torch_accy.lowering.tracing import Tracer
+from torch_accy.options import Numerics
+from torch_accy.target import Target
+
+_OPS_IN_A_NAME = 3
+
+
+def kernel_step(
+    group: Group, fused: Fused, tasks: Tasks, target: Target, numerics: Numerics
+) -> KernelStep:
+    arrangement = arrange(group)
+    domain, digits = arrangement.domain, arrangement.substitution()
+    reads = tuple(dict.fromkeys(read.buffer for read in group.reads))
+    tracer = Tracer(tasks.places, skips_rounding=numerics != "eager")
+    outputs = []
+    for root, point, _ in (member.substitute(digits) for member in group.members):
+        for place, output in zip(root.places, root.trace(tracer, point), strict=True):
+            tracer.in_registers[place.buffer] = output.value
+            if place.buffer in fused.stored:
+                outputs.append((place, output))
+    for place, output in outputs:
+        slot, overwrites = tracer.slot(place.buffer), place.buffer.replaces in reads
+        tracer.effects[output._replace(slot=slot, overwrites=overwrites)] = None
+        tracer.extents.add(place.end)
+
+    nodes = sorted(tracer.visited, key=tasks.positions.__getitem__)
+    leading = _leading(nodes)
+    origin = leading[0].origin if leading else group.members[-1].root.origin
+    tensors = tuple(tracer.slots)
+    template = Template(
+        domain=domain,
+        body=tracer.body(),
+        dtypes=tuple(buffer.dtype for buffer in tensors),
+        extents=frozenset(tracer.extents),
+        target=target,
+        numerics=numerics,
+        name=_name([node for node in nodes if node in leading]),
+        tensor_names=tuple(b.name or ("x" if b in reads else "out") for b in tensors),
+        origin=origin,
+    )
+    passes = _passes(template, tensors, group.hints)
+    moved = distinct_bytes(group, group.reads, lambda buffer: passes.get(buffer.memory, 1))
+    origins = (*(node.origin for node in nodes), *(root.origin for root, _, _ in group.members))
+    return KernelStep(
+        origin=origin,
+        reads=reads,
+        writes=tuple(place.buffer for place, _ in outputs),
+        template=template,
+        tensors=tensors,
+        ops=tuple(dict.fromkeys(origin.op for origin in origins if origin.op)),
+        bytes=moved + sum(write.bytes for write in group.writes if write.buffer in fused.stored),
+        apart=tuple((other.writes[-1].buffer, reason) for other, reason in fused.apart),
+    )
+
+
+def _passes(template: Template, tensors: tuple[Buffer, ...], hints: Hints) -> Counter[Buffer]:
+    """How many of a looped kernel's passes read each buffer, at the traced sizes."""
+    body, walked = template.body, template.domain.reduced
+    variant, _ = template.variant(True, [hint(size, hints) for size in template.sizes])
+    passes: Counter[Buffer] = Counter()
+    for stage in stages_of(body, walked) if variant.schedule.looped else ():
+        walking = (body[n].op for n in stage.reached(body) if walked in body[n].axes)
+        passes.update({tensors[op.slot] for op in walking if isinstance(op, Load)})
+    return passes
+
+
+def _leading(nodes: Iterable[Node]) -> list[Node]:
+    """The node that says most about a kernel, for each of the few ATen ops that say most."""
+
+    def weight(node: Node) -> int:
+        if isinstance(node.op, ops.Reduce | ops.Scan | ops.Scatter):
+            return 1000
+        return (
+            20 if isinstance(node.op, ops.Gather | ops.Concatenate) else instruction_cost(node.op)
+        )
+
+    leading: dict[str, Node] = {}
+    for node in sorted(filter(weight, nodes), key=weight, reverse=True):
+        leading.setdefault(node.origin.op, node)
+    return list(leading.values())[:_OPS_IN_A_NAME]
+
+
+def _name(nodes: Iterable[Node]) -> str:
+    words = (node.origin.op.rpartition(".")[2].strip("_").removeprefix("native_") for node in nodes)
+    return "_".join(filter(None, words)) or "copy"

@@ -1,0 +1,1 @@
+"""Kernel kinds. Each builds a block's kernel IR from a body and a schedule."""

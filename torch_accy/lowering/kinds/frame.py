@@ -1,0 +1,119 @@
+"""What a block has to work with: its arguments, its number and the shape of its tile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+import torch
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir.graph import Op
+from torch_accy.ir.sizes import Size, ceil_div, quotient, terms_or_factors
+from torch_accy.kernel import ir
+from torch_accy.kernel.builder import KernelBuilder, named
+from torch_accy.kernel.ir import TileShape, Var
+from torch_accy.lowering.body import Body
+from torch_accy.lowering.domain import Domain
+from torch_accy.lowering.index import Axis
+from torch_accy.lowering.schedule import Schedule
+from torch_accy.options import Numerics
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tile's coordinates along one axis, and which of them lie within it."""
+
+    coordinates: Var
+    mask: Var | None = None
+
+
+@dataclass(frozen=True)
+class Frame:
+    b: KernelBuilder
+    body: Body
+    domain: Domain
+    schedule: Schedule
+    numerics: Numerics
+    block: Var  # of the dtype that all indices have
+    pointers: Sequence[Var]  # by slot
+    sizes: Mapping[sympy.Basic, Var]
+    scalars: Mapping[tuple[Op, torch.dtype], Var]
+
+    @functools.cached_property
+    def extents(self) -> dict[Axis, int]:
+        return {self.domain.row: self.schedule.rows, self.domain.column: self.schedule.columns}
+
+    @functools.cached_property
+    def dims(self) -> list[Axis]:
+        """The axes along which the tile has more than one lane."""
+        return [axis for axis, extent in self.extents.items() if extent > 1]
+
+    def shape(self, axes: frozenset[Axis] | set[Axis]) -> TileShape:
+        """The shape of what varies along `axes`."""
+        shape = tuple(self.extents[axis] if axis in axes else 1 for axis in self.dims)
+        return shape if axes.intersection(self.dims) else ()
+
+    def size(self, size: Size) -> Var:
+        if type(size) is int or size.is_Integer:
+            return self.b.constant(int(size), self.block.dtype)
+        if size in self.sizes:
+            return self.sizes[size]
+        combine = self.b.add if size.is_Add else self.b.mul
+        return functools.reduce(combine, map(self.size, terms_or_factors(size)))
+
+    def tiles(self, axis: Axis) -> Var:
+        """How many tiles it takes to cover an axis."""
+        extent = self.extents[axis]
+        if type(axis.size) is int:
+            return self.size(ceil_div(axis.size, extent))
+        return self.b.apply(ew.TRUNC_DIVIDE, self.b.add(self.size(axis.size), extent - 1), extent)
+
+    def split_block(self, axis: Axis) -> tuple[Var, Var]:
+        """The block's number as a number of sweeps over `axis`, and a tile along it."""
+        if type(axis.size) is int and axis.size <= self.extents[axis]:
+            return self.block, self.size(0)
+        tiles = self.tiles(axis)
+        return self.b.apply(ew.TRUNC_DIVIDE, self.block, tiles), self.b.apply(
+            ew.FMOD, self.block, tiles
+        )
+
+    def lanes(self, axis: Axis) -> Var:
+        op = ir.Lanes(self.dims.index(axis), self.extents[axis])
+        return self.b.emit(op, (), torch.int32, self.shape({axis}))
+
+    def span(self, axis: Axis, start: Var, stop: Var | None) -> Span:
+        """The tile that begins at `start`. Lanes from `stop` on are masked."""
+        b, coordinates = self.b, start
+        if axis in self.dims:
+            coordinates = b.add(start, b.convert(self.lanes(axis), start.dtype))
+        named(coordinates, str(axis.label))
+        mask = stop and named(b.apply(ew.LT, coordinates, stop), f"{axis.label}_ok")
+        return Span(coordinates, mask)
+
+    def tile_span(self, axis: Axis, number: Var) -> Span:
+        """One of the tiles that cover an axis."""
+        if type(axis.size) is int and axis.size <= self.extents[axis]:
+            number = self.size(0)
+        return self.span(axis, self.b.mul(number, self.extents[axis]), self.ragged_end(axis))
+
+    def whole_span(self, axis: Axis) -> Span:
+        """The one tile that holds all of an axis."""
+        exact = axis.size == self.extents[axis]
+        return self.span(axis, self.size(0), None if exact else self.size(axis.size))
+
+    def ragged_end(self, axis: Axis) -> Var | None:
+        """The axis's end, unless tiles are sure to meet it exactly."""
+        return None if quotient(axis.size, self.extents[axis]) else self.size(axis.size)
+
+    def part_bounds(self, axis: Axis, part: Var) -> tuple[Var, Var, Var | None]:
+        """Where a split reduction's part starts and stops, and from where its lanes are masked."""
+        b, chunk, parts = self.b, self.domain.chunk, self.domain.parts
+        first = named(b.mul(part, self.size(chunk)), "first")
+        stop = b.add(first, self.size(chunk))
+        if chunk * parts != axis.size:
+            stop = b.apply(ew.MINIMUM, stop, self.size(axis.size))
+        whole_tiles = quotient(chunk, self.extents[axis])
+        return first, named(stop, "stop"), self.ragged_end(axis) if whole_tiles else stop

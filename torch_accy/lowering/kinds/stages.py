@@ -1,0 +1,79 @@
+"""A body as stages: each needs the results of the reductions of those before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch_accy.ir import ops
+from torch_accy.lowering.body import Body, Check, Effect, Load, Result
+from torch_accy.lowering.domain import Domain
+from torch_accy.lowering.index import Axis
+
+
+@dataclass
+class Stage:
+    reductions: list[int] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
+
+    def reached(self, body: Body) -> list[int]:
+        needs = (number for effect in self.effects for number in effect.needs)
+        return body.reached([*needs, *self.reductions], until=Result)
+
+
+def stages_of(body: Body, walked: Axis | None = None) -> list[Stage]:
+    """The last stage has no reductions.
+
+    If the block holds its row, a result is stored as soon as it is known, which frees its
+    registers. If it loops along `walked`, each stage but the last is a pass, and stores wait for
+    the final pass, so that no earlier one loads more than its reductions need. What overwrites
+    an input always waits.
+    """
+    levels: dict[int, int] = {}
+    for number in body.live:
+        op, needs = body[number].op, body[number].needs
+        levels[number] = max((levels[n] for n in needs), default=0) + isinstance(op, Result)
+    stages = [Stage() for _ in range(max(levels.values()) + 1)]
+    for number, level in levels.items():
+        if isinstance(body[number].op, ops.Reduce):
+            stages[level].reductions.append(number)
+    earliest = {effect: max(levels[n] for n in effect.needs) for effect in body.effects}
+    if walked is None:
+        for effect, level in earliest.items():
+            waits = not isinstance(effect, Check) and effect.overwrites
+            stages[-1 if waits else level].effects.append(effect)
+        return stages
+    walking = {effect: level for effect, level in earliest.items() if walked in effect.axes}
+    final_pass = max([len(stages) - 2, *walking.values()])
+    for effect, level in walking.items():
+        stages[level if isinstance(effect, Check) else final_pass].effects.append(effect)
+    after = Stage(effects=[effect for effect in earliest if effect not in walking])
+    return [*stages[: final_pass + 1], after]
+
+
+def live_values(body: Body, domain: Domain) -> int:
+    """The most 32-bit values, at each point of a row, that have to outlast a reduction."""
+
+    def words(numbers: set[int]) -> int:
+        along = (body[n] for n in numbers if domain.reduced in body[n].axes)
+        return sum(max(1, instruction.dtype.itemsize // 4) for instruction in along)
+
+    computed: set[int] = set()
+    spans = []  # for each stage: what it computes, and what it takes over from earlier ones
+    for stage in stages_of(body):
+        fresh = set(stage.reached(body)) - computed
+        wanted = {n for number in fresh for n in body[number].needs}
+        wanted.update(n for effect in stage.effects for n in effect.needs)
+        spans.append((set(computed), wanted - fresh))
+        computed |= fresh
+    most = max(
+        words(known & set().union(*(taken for _, taken in spans[first:])))
+        for first, (known, _) in enumerate(spans)
+    )
+    if domain.kind != "row_with_sums":
+        return max(most, 1)
+    # The column sums stay in registers from row to row, as do the vectors that all rows share.
+    shared = {
+        n for n in computed if isinstance(body[n].op, Load) and domain.row not in body[n].axes
+    }
+    sums = {n for n in computed if getattr(body[n].op, "parts", None)}
+    return most + words(shared | sums)

@@ -1,0 +1,154 @@
+"""A body's instructions over one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import sympy
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.sizes import Size
+from torch_accy.kernel import helpers, ir
+from torch_accy.kernel.builder import named
+from torch_accy.kernel.ir import Var
+from torch_accy.lowering.body import Below, Check, Effect, Instruction, Load, Position, Result
+from torch_accy.lowering.index import Atom, Axis, Data, Index, Quotient, Remainder
+from torch_accy.lowering.kinds.frame import Frame, Span
+
+Results = dict[int, Sequence[Var]]  # of each finished reduction, by its instruction's number
+Scanner = Callable[["Tile", int, Var], Var]
+
+_ROUNDINGS = (ew.FLOOR, ew.CEIL, ew.TRUNC, ew.ROUND)
+
+
+class Tile:
+    def __init__(
+        self,
+        frame: Frame,
+        spans: Mapping[Axis, Span],
+        results: Results | None = None,
+        scanner: Scanner | None = None,
+    ) -> None:
+        self.frame, self.spans = frame, spans
+        self.results: Results = {} if results is None else results
+        self._scanner = scanner
+        self._values: dict[int, Var] = {}
+
+    def values(self, numbers: Iterable[int]) -> list[Var]:
+        numbers, body = list(numbers), self.frame.body
+        for number in body.reached(numbers, until=Result):
+            if number not in self._values:
+                self._values[number] = self._build(number, body[number])
+        return [self._values[number] for number in numbers]
+
+    def perform(self, effects: Sequence[Effect]) -> None:
+        """Every load comes before every store, so that none of them waits for one."""
+        b, outputs = self.frame.b, [effect for effect in effects if not isinstance(effect, Check)]
+        self.values(number for effect in effects for number in effect.needs)
+        for effect in effects:
+            if isinstance(effect, Check):
+                valid = self._values[effect.valid]
+                if counts := self._mask(effect.axes, effect.guard):
+                    valid = b.apply(ew.OR, valid, b.apply(ew.NOT, counts))
+                b.effect(ir.Assert(effect.message), valid)
+        if any(output.overwrites for output in outputs) and self._lanes_are_shared():
+            b.effect(ir.Barrier())
+        for output in outputs:
+            offset = b.expand(self._offset(output.offset), self.frame.shape(output.axes))
+            mask = self._mask(output.axes, output.guard)
+            pointer, value = self.frame.pointers[output.slot], self._values[output.value]
+            b.store(pointer, offset, value, mask, output.combine)
+
+    def _lanes_are_shared(self) -> bool:
+        """May several threads have loaded one element? Then all must have, before it changes."""
+        schedule = self.frame.schedule
+        flat = self.frame.domain.kind == "elementwise" and schedule.rows == 1
+        return not flat or schedule.columns < schedule.threads
+
+    def _mask(self, axes: frozenset[Axis], guard: int | None) -> Var | None:
+        masks = (span.mask for axis, span in self.spans.items() if axis in axes)
+        mask = self.frame.b.all_of(*masks, None if guard is None else self._values[guard])
+        return mask and named(mask, "mask")
+
+    def _build(self, number: int, instruction: Instruction) -> Var:
+        frame, b = self.frame, self.frame.b
+        op, numbers, dtype, axes = instruction
+        if isinstance(op, Result):
+            return self.results[numbers[0]][op.number]
+        args = [self._values[n] for n in numbers]
+        match op:
+            case ops.Constant(value):
+                if isinstance(value, sympy.Basic):
+                    return b.convert(frame.scalars[op, dtype], dtype)
+                return b.constant(value, dtype)
+            case Position(index):
+                return b.convert(self._index(index), dtype)
+            case Below(index, bound):
+                return b.apply(ew.LT, self._index(index), frame.size(bound))
+            case Load(slot, offset):
+                mask, pointer = self._mask(axes, next(iter(numbers), None)), frame.pointers[slot]
+                return named(b.load(pointer, self._offset(offset), mask), pointer.name)
+            case ops.Random(draw):
+                return named(helpers.random_bits(b, args[0], draw, self._narrow(args[1])), "bits")
+            case ops.Scan():
+                assert self._scanner is not None
+                return self._scanner(self, number, args[0])
+            case ops.Select():
+                return b.select(*args)
+            case ops.Bitcast():
+                return b.bitcast(args[0], dtype)
+            case ops.Convert():
+                return b.convert(
+                    args[0] if dtype.is_floating_point else self._exact(args[0]), dtype
+                )
+        assert isinstance(op, ew.Elementwise)
+        if op in _ROUNDINGS:
+            args = [self._exact(args[0])]
+        return helpers.apply(b, helpers.in_mode(op, frame.numerics), *args)
+
+    def _exact(self, x: Var) -> Var:
+        """A quotient that is about to be rounded has to be right to the last bit."""
+        return self.frame.b.apply(helpers.EXACT_DIV, *x.args) if x.op == ew.DIV else x
+
+    def _narrow(self, position: Var) -> Var:
+        """An int64 position in the dtype of indices."""
+        dtype = self.frame.block.dtype
+        if isinstance(position.op, ops.Convert) and position.args[0].dtype == dtype:
+            return position.args[0]
+        return self.frame.b.convert(position, dtype)
+
+    def _offset(self, index: Index) -> Var:
+        offset = self._index(index)
+        return named(offset, "offset") if offset.op in (ew.ADD, ew.SUB) else offset
+
+    def _index(self, index: Index) -> Var:
+        frame, b = self.frame, self.frame.b
+        terms, constant = index.digits()
+        parts: list[tuple[Var, Size]] = [(self._atom(a), weight) for a, weight in terms.items()]
+        parts.sort(key=lambda part: (_is_negative(part[1]), part[1] == 1))
+        total = frame.size(0)
+        if constant != 0:
+            place = 0 if parts and _is_negative(parts[0][1]) else len(parts)
+            parts.insert(place, (frame.size(1), constant))
+        for var, weight in parts:
+            if _is_negative(weight):
+                total = b.sub(total, b.mul(var, frame.size(-weight)))
+            else:
+                total = b.add(total, b.mul(var, frame.size(weight)))
+        return total
+
+    def _atom(self, atom: Atom | Remainder) -> Var:
+        b = self.frame.b
+        if isinstance(atom, Axis):
+            return self.spans[atom].coordinates
+        if isinstance(atom, Data):
+            return self._narrow(self._values[atom.instruction])
+        base = self._index(atom.base)
+        if isinstance(atom, Quotient):
+            return named(b.apply(ew.TRUNC_DIVIDE, base, self.frame.size(atom.divisor)), "outer")
+        return named(b.apply(ew.FMOD, base, self.frame.size(atom.modulus)), "inner")
+
+
+def _is_negative(weight: Size) -> bool:
+    return bool(weight < 0 if type(weight) is int else weight.could_extract_minus_sign())

@@ -1,0 +1,152 @@
+"""What may fuse: lays one group's axes over another's, and checks the rules of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torch_accy.ir.sizes import Size, dense_strides, normal, product, quotient
+from torch_accy.lowering import roots
+from torch_accy.lowering.groups import Access, Group, Substitution
+from torch_accy.lowering.index import Axis, Index
+from torch_accy.lowering.roots import axes_of
+
+_MOST_ALIGNMENTS = 4
+_MOST_TENSORS = 40
+_LONGEST_BODY = 1500
+
+Digits = list[tuple[Axis, Size]]  # axes with their weights, from the slowest
+
+
+def merge(first: Group, second: Group) -> Group | str:
+    """The two as one group, or why they cannot be. Nothing in `first` needs `second`."""
+    if first.length + second.length > _LONGEST_BODY:
+        return "the kernel would be too long"
+    reasons = []
+    for values in _alignments(first, second):
+        merged = _join(first.substitute(values), second.substitute(values))
+        if isinstance(merged, str):
+            reasons.append(merged)
+        elif reason := broken_rule(merged):
+            reasons.append(reason)
+        else:
+            return merged
+        if len(reasons) == _MOST_ALIGNMENTS:
+            break
+    return reasons[0] if reasons else "their domains have no axes in common"
+
+
+def broken_rule(group: Group) -> str | None:
+    """The first rule of a group that this one breaks."""
+    if len(group.members) == 1:
+        return None
+    if len(group.reduced_sets) > 1 or len(group.scan_positions) > 1 or len(group.splits) > 1:
+        return "they reduce along different axes"
+    everything = frozenset(group.axes)
+    rows = everything.difference(*group.reduced_sets)
+    if group.reduced_sets and any(axes != rows for axes, _, _ in group.splits):
+        return "they reduce along different axes"
+    for root, point, _ in group.members:
+        plain = type(root) in (roots.Root, roots.Copy)
+        if (axes := axes_of(point)) != everything and not (plain and axes == rows):
+            return "one covers only a part of the other's domain"
+    for write in group.writes:
+        if (old := write.buffer.replaces) is None:
+            continue
+        for read in group.reads:
+            overlaps = old in read.buffer.views
+            if overlaps or (
+                read.buffer is old and not (read.direct and read.offset == write.offset)
+            ):
+                return "it would overwrite what other threads still read"
+    if len({access.buffer for access in (*group.reads, *group.writes)}) > _MOST_TENSORS:
+        return "the kernel would have too many tensors"
+    return None
+
+
+def _join(first: Group, second: Group) -> Group | str:
+    made = {write.buffer: write for write in first.writes}
+    unfinished = {
+        place.buffer
+        for root in first.roots
+        if isinstance(root, roots.Scatter) or (isinstance(root, roots.Reduction) and root.op.parts)
+        for place in root.places
+    }
+    for read in second.reads:
+        if read.buffer in unfinished:
+            return "it needs what every block of the other has written"
+        if read.buffer in made and not (read.direct and read.offset == made[read.buffer].offset):
+            return "it reads the other's result at another index than where that is computed"
+    if any(write.buffer.replaces in made for write in second.writes):
+        return "it updates what every block of the other has written"
+    outside = (read for read in second.reads if read.buffer not in made)
+    return Group(
+        axes=tuple(dict.fromkeys((*first.axes, *second.axes))),
+        members=first.members + second.members,
+        reads=tuple(dict.fromkeys((*first.reads, *outside))),
+        writes=first.writes + second.writes,
+        instructions=first.instructions + second.instructions,
+        length=first.length + second.length,
+        hints=first.hints,
+    )
+
+
+def _alignments(first: Group, second: Group) -> Iterator[Substitution]:
+    """Ways to give both the same axes, each led by a buffer that both touch, the largest first."""
+    pairs = [
+        (ours, theirs)
+        for ours in (*first.writes, *first.reads)
+        for theirs in second.reads
+        if ours.buffer is theirs.buffer and ours.offset.constant == theirs.offset.constant
+    ]
+    pairs += (
+        (ours, theirs)
+        for theirs in second.writes
+        for ours in first.reads
+        if ours.buffer is theirs.buffer.replaces
+    )
+    pairs.sort(key=lambda pair: -min(pair[0].elements, pair[1].elements))
+    leads = [(_digits(first, ours), _digits(second, theirs)) for ours, theirs in pairs]
+    for ours, theirs in (*leads, ([], [])):
+        if ours is None or theirs is None:
+            continue
+        values: dict[Axis, Index] = {}
+        rests = _rest(first, ours), _rest(second, theirs)
+        if _unify(ours, theirs, values) and (not all(rests) or _unify(*rests, values)):
+            for axis in reversed(values):
+                values[axis] = values[axis].substitute(values)
+            yield values
+
+
+def _digits(group: Group, access: Access) -> Digits | None:
+    axes = group.order_of(access.offset)
+    plain = len(axes) == len(access.offset.terms)
+    return [(axis, access.offset.terms[axis]) for axis in axes] if plain else None
+
+
+def _rest(group: Group, taken: Digits) -> Digits:
+    """The other axes as the digits of one position, with the reduced ones last."""
+    reduced = frozenset().union(*group.reduced_sets or (axes for axes, _, _ in group.splits))
+    used = {axis for axis, _ in taken}
+    axes = sorted((a for a in group.memory_order if a not in used), key=reduced.__contains__)
+    return list(zip(axes, dense_strides(tuple(axis.size for axis in axes)), strict=True))
+
+
+def _unify(ours: Sequence[tuple[Axis, Size]], theirs: Digits, values: dict[Axis, Index]) -> bool:
+    """Splits axes until two sums agree term by term, and notes in `values` what each axis is."""
+    if product(axis.size for axis, _ in ours) != product(axis.size for axis, _ in theirs):
+        return False
+    left, right = list(ours), list(theirs)
+    while left and right:
+        (x, weight), (y, other_weight) = left.pop(), right.pop()
+        if weight != other_weight:
+            return False
+        if x.size == y.size:
+            values[y] = Index.of(x)
+            continue
+        long, short, pending = (x, y, left) if quotient(x.size, y.size) else (y, x, right)
+        if not (times := quotient(long.size, short.size)):
+            return False
+        outer = Axis.fresh(times)
+        values[long] = Index({outer: short.size, short: 1})
+        pending.append((outer, normal(weight * short.size)))
+    return not left and not right

@@ -1,0 +1,56 @@
+"""A plan: the steps that run a graph, in order, and the life of each buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch_accy.errors import Origin
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.lowering.memory import Buffer, Place
+from torch_accy.lowering.template import Template
+from torch_accy.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    origin: Origin
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelStep(Step):
+    template: Template
+    tensors: tuple[Buffer, ...]  # the memory that each slot points to
+    ops: tuple[str, ...]  # the ATen ops that it does, or does a part of
+    bytes: int  # distinct ones, at the traced sizes; a further pass counts again
+    apart: tuple[tuple[Buffer, str], ...]  # why it did not join the kernel that writes a buffer
+
+
+@dataclass(frozen=True, eq=False)
+class CallStep(Step):
+    node: Node
+
+    @property
+    def call(self) -> ops.Call:
+        assert isinstance(self.node.op, ops.Call)
+        return self.node.op
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """What the host does around a step. Each buffer here is the first to hold its memory."""
+
+    allocates: tuple[Buffer, ...]  # before
+    frees: tuple[Buffer, ...]  # after
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    target: Target
+    places: Mapping[Value, Place]
+    steps: tuple[Step, ...]
+    lifetimes: tuple[Lifetime, ...]  # one for each step, and a last one for the return

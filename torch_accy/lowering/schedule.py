@@ -1,0 +1,119 @@
+"""Block schedules: how many threads a block has, and the tile of the domain that it holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_accy.ir.sizes import ceil_div
+from torch_accy.lowering.domain import Domain
+from torch_accy.target import Target
+
+THREADS = (256, 512, 128)  # in order of preference
+_MOST_TILES = 8
+# Values that a thread can keep across a reduction. With more it would pass 128 registers, and a
+# multiprocessor would hold fewer than 16 warps.
+_MOST_VALUES = 96
+_SHORTEST_BUCKET = 32
+_INTERPRETER_BLOCK = 1 << 18
+
+# A split reduction's chunk is a multiple of the looped side of its tile, which is at most this.
+GRAIN = {"row": 4096, "column": 32, "row_with_sums": 1}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    threads: int
+    rows: int  # the tile; both sides are powers of two
+    columns: int
+    looped: bool = False  # does a block walk the reduced axis, rather than hold it?
+
+    def blocks(self, domain: Domain, rows: int, columns: int) -> int:
+        if domain.kind == "row_with_sums":
+            return domain.parts or 0
+        down = 1 if domain.kind == "column" else ceil_div(rows, self.rows)
+        across = 1 if domain.kind == "row" else ceil_div(columns, self.columns)
+        return down * across * (domain.parts or 1)
+
+
+def choose_schedule(domain: Domain, rows: int, columns: int, live: int, target: Target) -> Schedule:
+    """`live` counts the 32-bit values at each point that must outlast a reduction."""
+    if target.interpreter:
+        return _for_interpreter(domain, rows, columns, live)
+    # A symbolic size is rounded up, or ignored, so that few variants serve all of its values.
+    if type(domain.columns) is not int:
+        columns = max(power_of_two(columns), _SHORTEST_BUCKET)
+    if domain.kind == "column":
+        return _for_columns(domain, rows, columns, live, target)
+    if type(domain.rows) is not int:
+        rows = 1 << 30
+    if domain.kind == "elementwise":
+        return _for_elementwise(domain, rows, columns)
+    return _for_rows(domain, rows, columns, live)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def resident_threads(columns: int, quad: int, live: int) -> int | None:
+    """The threads with which a block holds a row in registers, if it can."""
+
+    def lanes(threads: int) -> int:
+        return ceil_div(columns, threads * quad) * threads * quad
+
+    fitting = [
+        threads
+        for threads in THREADS
+        if lanes(threads) <= _MOST_TILES * threads * quad
+        and lanes(threads) * live <= _MOST_VALUES * threads
+    ]
+    return min(fitting, key=lanes, default=None)
+
+
+def _for_elementwise(domain: Domain, rows: int, columns: int) -> Schedule:
+    if domain.rows != 1:
+        across = min(power_of_two(columns), 8 * domain.quad)
+        return Schedule(256, min(power_of_two(rows), 512 * domain.quad // across), across)
+    if type(domain.columns) is int and columns <= 128 * domain.quad:
+        return Schedule(128, 1, power_of_two(columns))
+    return Schedule(256, 1, 256 * domain.quad)
+
+
+def _for_rows(domain: Domain, rows: int, columns: int, live: int) -> Schedule:
+    quad, width = domain.quad, power_of_two(columns)
+    if domain.kind == "row" and domain.parts:
+        return Schedule(256, 1, min(512 * quad, GRAIN["row"]), looped=True)
+    if width < 128 * quad:
+        packed = min(256 * quad // width, power_of_two(rows))
+        return Schedule(256 if packed * width == 256 * quad else 128, packed, width)
+    if threads := resident_threads(columns, quad, live):
+        return Schedule(threads, 1, width)
+    if domain.kind == "row_with_sums":
+        return Schedule(512, 1, width)
+    return Schedule(512, 1, min(width, 512 * quad * (2 if live <= 2 else 1)), looped=True)
+
+
+def _for_columns(domain: Domain, rows: int, columns: int, live: int, target: Target) -> Schedule:
+    """Wide tiles read best; they narrow, down to two sectors of memory, to fill the card."""
+    quad, height = domain.quad, power_of_two(rows)
+    lanes = 256 * quad
+    width = min(power_of_two(columns), lanes if height <= 8 else 16 * quad)
+    wanted = 2 * target.multiprocessors
+    while width > 4 * quad and ceil_div(columns, width) * (domain.parts or 1) < wanted:
+        width //= 2
+    held = height * width
+    if not domain.parts and held <= _MOST_TILES * lanes and held * live <= _MOST_VALUES * 128:
+        return Schedule(256 if held >= lanes else 128, height, width)
+    step = min(height, max(2, (2 if live <= 2 else 1) * lanes // width))
+    return Schedule(256, min(step, GRAIN["column"]) if domain.parts else step, width, looped=True)
+
+
+def _for_interpreter(domain: Domain, rows: int, columns: int, live: int) -> Schedule:
+    """As much as possible to a program. Rows too long for a GPU's registers are looped here too."""
+    if domain.kind == "column":
+        height = min(power_of_two(rows), 1 << 12)
+        width = min(power_of_two(columns), _INTERPRETER_BLOCK // height)
+        return Schedule(256, height, width, looped=height < rows)
+    looped = domain.kind == "row" and not resident_threads(columns, domain.quad, live)
+    width = min(power_of_two(columns) // (1 + looped), _INTERPRETER_BLOCK) or 1
+    return Schedule(256, min(power_of_two(rows), _INTERPRETER_BLOCK // width), width, looped)

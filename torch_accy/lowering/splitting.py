@@ -1,0 +1,149 @@
+"""Splits reductions that would leave the card idle into parts, and a small step that joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Builder
+from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir.scalars import identity
+from torch_accy.ir.sizes import Size, ceil_div, hint, normal, product, round_up_quotient
+from torch_accy.lowering.layouts import Layouts
+from torch_accy.lowering.schedule import GRAIN, power_of_two, resident_threads
+from torch_accy.passes.rewrite import rewrite
+from torch_accy.target import LAUNCH_SECONDS, Target
+
+_ELEMENT_BYTES = 2  # at least, for the data that a large reduction reads
+_NARROW_TILE, _WIDE_TILE = 32, 128  # columns of a column reduction's block
+_SHORTEST_WALK = 16  # rows to a block, below which column sums cost more than they save
+
+
+def split_reductions(graph: Graph, target: Target) -> Graph:
+    if target.interpreter or not any(isinstance(node.op, ops.Reduce) for node in graph.nodes):
+        return graph
+    planner = _Planner(graph, target)
+    splits = {
+        node: op
+        for node in graph.nodes
+        if isinstance(node.op, ops.Reduce) and (op := planner.split(node, node.op))
+    }
+
+    def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        return _in_two_steps(g, splits[node], operands) if node in splits else None
+
+    return rewrite(graph, rule) if splits else graph
+
+
+class _Planner:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target = graph, target
+        self._layouts = Layouts(graph)
+        self._regions = _regions(graph)
+        self._row_reductions = {
+            (self._regions[node], *_kept_and_reduced(node))
+            for node in graph.nodes
+            if isinstance(node.op, ops.Reduce) and self._along_rows(node, node.op)
+        }
+
+    def _along_rows(self, node: Node, op: ops.Reduce) -> bool:
+        return self._layouts.fastest(node.operands[0]) in (*op.axes, None)
+
+    def split(self, node: Node, op: ops.Reduce) -> ops.Reduce | None:
+        kept_size, length = _kept_and_reduced(node)
+        kept, count = hint(kept_size, self._graph.hints), hint(length, self._graph.hints)
+        cores = self._target.multiprocessors
+        if self._along_rows(node, op):
+            may_fit = resident_threads(count, 4, 1) if type(length) is int else self._returns(node)
+            if may_fit or not self._worthwhile(kept * count, blocks=kept):
+                return None
+            kind, parts = "row", ceil_div(4 * cores, kept)
+        elif (self._regions[node], length, kept_size) in self._row_reductions and (
+            type(kept_size) is int
+            and resident_threads(kept, 8, 4)
+            and count >= cores * _SHORTEST_WALK
+        ):
+            # Rows of this shape are reduced nearby, so one block can walk them for both.
+            waves = min(16384 // power_of_two(kept), 8, count // (cores * _SHORTEST_WALK))
+            return replace(
+                op, parts=(parts := max(waves, 2) * cores), chunk=_chunk(length, parts, 1)
+            )
+        elif self._worthwhile(kept * count, blocks=ceil_div(kept, _NARROW_TILE)):
+            kind, parts = "column", ceil_div(4 * cores, ceil_div(kept, _WIDE_TILE))
+        else:
+            return None
+        parts = min(parts, count // (2 * GRAIN[kind]))
+        if parts < 2:
+            return None
+        chunk = _chunk(length, parts, GRAIN[kind])
+        return replace(
+            op, parts=ceil_div(count, chunk) if type(chunk) is int else parts, chunk=chunk
+        )
+
+    def _worthwhile(self, elements: int, blocks: int) -> bool:
+        at_best = elements * _ELEMENT_BYTES / self._target.bandwidth
+        slowdown = 2 * self._target.multiprocessors / max(blocks, 1)
+        return at_best * (slowdown - 1) > 2 * LAUNCH_SECONDS
+
+    def _returns(self, node: Node) -> bool:
+        """Is the result broadcast back over its row? Split, a short row would be read again."""
+        pending, seen = list(node.results), set()
+        while pending:
+            for user in self._graph.users[pending.pop()]:
+                if user not in seen and not any(value.in_memory for value in user.results):
+                    seen.add(user)
+                    if user.results[0].numel == node.operands[0].numel:
+                        return True
+                    pending += user.results
+        return False
+
+
+def _kept_and_reduced(node: Node) -> tuple[Size, Size]:
+    assert isinstance(node.op, ops.Reduce)
+    return node.results[0].numel, product(node.operands[0].shape[dim] for dim in node.op.axes)
+
+
+def _chunk(length: Size, parts: int, grain: int) -> Size:
+    return normal(round_up_quotient(length, parts * grain) * grain)
+
+
+def _regions(graph: Graph) -> dict[Node, Node]:
+    """Names, for each node, the part of the graph that it can reach without passing a call."""
+    leaders = {node: node for node in graph.nodes}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.Call):
+            for operand in node.operands:
+                if not isinstance(operand.node.op, ops.Constant):
+                    leaders[leader(operand.node)] = leader(node)
+    return {node: leader(node) for node in graph.nodes}
+
+
+def _in_two_steps(g: Builder, op: ops.Reduce, operands: tuple[Value, ...]) -> Sequence[Value]:
+    first, *rest = g.reduce_many(op, *operands)
+    shape = first.shape
+    if op.kind in ("argmax", "argmin"):
+        return g.reduce_many(ops.Reduce(op.kind, (0,)), first, *rest)
+    if op.kind == "softmax":
+        peak = g.reduce("max", first, [0])
+        empty = g.apply(ew.EQ, first, identity("max", first.dtype))
+        scale = g.apply(ew.EXP, g.sub(first, g.broadcast(peak, shape)))
+        return peak, g.reduce("sum", g.mul(g.select(empty, 0, rest[0]), scale), [0])
+    if op.kind == "moments":
+        length = product(operands[0].shape[dim] for dim in op.axes)
+        left = g.sub(length, g.mul(g.iota(shape, 0), op.chunk))
+        counts = g.apply(ew.MINIMUM, g.apply(ew.MAXIMUM, left, 0), op.chunk)
+        weights = g.convert(counts, first.dtype)
+        total = g.reduce("sum", first, [0])
+        means = g.div(first, g.apply(ew.MAXIMUM, weights, 1))
+        apart = g.sub(means, g.broadcast(g.div(total, length), shape))
+        return total, g.reduce("sum", g.add(rest[0], g.mul(g.mul(weights, apart), apart)), [0])
+    return [g.reduce(op.kind, first, [0])]

@@ -1,0 +1,172 @@
+"""Breaks a graph into tasks, which are roots and calls, and gives each stored value its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Graph, Node, Type, Value
+from torch_accy.ir.sizes import Shape, at_most, normal
+from torch_accy.lowering import roots
+from torch_accy.lowering.inlining import choose_roots
+from torch_accy.lowering.layouts import Layouts
+from torch_accy.lowering.memory import Buffer, Place
+from torch_accy.lowering.movement import operand_strides
+from torch_accy.lowering.roots import Root
+from torch_accy.target import Target
+
+_ROOT_KINDS: dict[type, type[Root]] = {ops.Reduce: roots.Reduction, ops.Scan: roots.Scan}
+
+
+@dataclass(frozen=True)
+class Tasks:
+    graph: Graph
+    order: list[Root | Node]  # a node is a call
+    places: dict[Value, Place]
+
+    @cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.graph.nodes)}
+
+
+def find_tasks(graph: Graph, target: Target) -> Tasks:
+    finder = _Finder(graph, target)
+    for node in graph.nodes:
+        finder.visit(node)
+    return Tasks(graph, finder.order, finder.places)
+
+
+class _Finder:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.order: list[Root | Node] = []
+        self.places: dict[Value, Place] = {}
+        self._graph = graph
+        self._layouts = Layouts(graph)
+        self._homes = _homes(graph)
+        self._chosen = choose_roots(graph, target, self._homes)
+
+    def visit(self, node: Node) -> None:
+        op, places = node.op, self.places
+        if isinstance(op, ops.Input):
+            places[node.result] = Buffer(node.result.type, "input", node.result.name).whole
+        elif isinstance(op, ops.Captured):
+            places[node.result] = Buffer(node.result.type, "constant", constant=op.value).whole
+        elif isinstance(op, ops.Call):
+            given = [places[x].buffer for x in node.operands if op.aliases]
+            views = frozenset(given).union(*(buffer.views for buffer in given))
+            places.update(
+                (v, Buffer(v.type, "call", v.name, None, views).whole) for v in node.results
+            )
+            self.order.append(node)
+        elif isinstance(op, ops.View):
+            base = places[node.operands[0]]
+            offset = normal(base.offset + op.offset)
+            places[node.result] = Place(base.buffer, node.result.type, offset)
+        elif isinstance(op, ops.Store):
+            if node.result not in places:
+                places[node.result] = Buffer(node.result.type, "kernel").whole
+                self._add(roots.Copy, node.operands[0], node, places[node.result])
+        elif isinstance(op, ops.Write):
+            self._write(node)
+        elif isinstance(op, ops.Scatter):
+            self._scatter(node)
+        elif node.results[0] in self._chosen:
+            places.update((value, self._place(value)) for value in node.results)
+            kind = _ROOT_KINDS.get(type(op), Root)
+            self._add(kind, node.results[0], node, *(places[value] for value in node.results))
+
+    def _add(self, kind: type[Root], value: Value, node: Node, *places: Place) -> None:
+        root = kind(value, places, node.origin)
+        if 0 not in value.shape:
+            self.order.append(root)
+
+    def _place(self, value: Value) -> Place:
+        """In the buffer that a `Store` asks for, if any does; else in a temporary."""
+        if value not in self._homes:
+            return Buffer(self._dense(value), "kernel").whole
+        store, strides = self._homes[value]
+        buffer = Buffer(store.type, "kernel")
+        self.places[store] = buffer.whole
+        return Place(buffer, replace(value.tensor, strides=strides))
+
+    def _dense(self, value: Value) -> Type:
+        return replace(value.tensor, strides=self._layouts.strides(value))
+
+    def _scatter(self, node: Node) -> None:
+        base, result = node.operands[0], node.result
+        if node.operands[1].numel == 0:
+            self.places[result] = self._place(result)
+            self._add(roots.Copy, base, node, self.places[result])
+            return
+        if self._only_updates_its_input(node):
+            place = _overwritten(self.places[base])
+            store, strides = self._homes.get(result, (None, None))
+            if store and strides == place.strides and store.node.op == ops.Store():
+                self.places[store] = Place(place.buffer, store.type)
+        else:
+            first = self._place(result)
+            self._add(roots.Copy, base, node, first)
+            place = _overwritten(first)
+            if result in self._homes:
+                self.places[self._homes[result][0]] = place.buffer.whole
+        self.places[result] = place
+        self._add(roots.Scatter, result, node, place)
+
+    def _only_updates_its_input(self, scatter: Node) -> bool:
+        """Is the base an input that the result is written back to, and that nothing else reads?"""
+        base, *others = scatter.operands
+        users = self._graph.users[base]
+        return (
+            len(users) == 2
+            and isinstance(users[1].op, ops.Write)
+            and users[1].operands == (base, scatter.result)
+            and base not in others
+        )
+
+    def _write(self, node: Node) -> None:
+        """Computes into a temporary and copies that last. Fusion drops the temporary if it can."""
+        target, x = node.operands
+        old = self.places[target]
+        if x in self.places and self.places[x].buffer.replaces is old.buffer:
+            self.places[node.result] = self.places[x]
+            return
+        place = self.places[node.result] = _overwritten(old)
+        if _is_patch(x, target):
+            assert isinstance(x.node.op, ops.Pad)
+            corner = sum(i * step for i, step in zip(x.node.op.low, old.strides, strict=True))
+            x = x.node.operands[0]
+            place = Place(place.buffer, replace(target.tensor, shape=x.shape), normal(corner))
+        if x not in self._chosen:
+            held = Value(self._dense(x), node)
+            self.places[held] = Buffer(held.type, "kernel").whole
+            self._add(roots.Copy, x, node, self.places[held])
+            x = held
+        self._add(roots.Copy, x, node, place)
+
+
+def _overwritten(place: Place) -> Place:
+    old = place.buffer
+    return replace(place, buffer=Buffer(old.type, "kernel", old.name, replaces=old))
+
+
+def _is_patch(x: Value, target: Value) -> bool:
+    """Is `x` the target itself, but for a box within it?"""
+    if not isinstance(x.node.op, ops.Pad) or x.node.operands[1] is not target:
+        return False
+    sides = zip(x.node.op.low, x.node.operands[0].shape, target.shape, strict=True)
+    return all(at_most(0, low) and at_most(low + side, size) for low, side, size in sides)
+
+
+def _homes(graph: Graph) -> dict[Value, tuple[Value, Shape]]:
+    """For a computed value that a `Store` only rearranges: that store, and its strides there."""
+    homes: dict[Value, tuple[Value, Shape]] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Store):
+            value, strides = node.operands[0], node.result.tensor.strides or ()
+            while value.node.operands and not value.in_memory:
+                if (earlier := operand_strides(value.node, strides)) is None:
+                    break
+                value, strides = value.node.operands[0], earlier
+            homes.setdefault(value, (node.result, strides))
+    return homes

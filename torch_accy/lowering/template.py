@@ -1,0 +1,175 @@
+"""A kernel for every call: a body, and the variants that the sizes of a call choose between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from torch_accy.errors import Origin
+from torch_accy.ir import ops
+from torch_accy.ir.sizes import Size, evaluate, quotient, unknowns
+from torch_accy.kernel import ir
+from torch_accy.kernel.builder import KernelBuilder, named
+from torch_accy.kernel.features import check_features
+from torch_accy.lowering.body import Below, Body, Load, Output
+from torch_accy.lowering.domain import QUAD_BYTES, Domain
+from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
+from torch_accy.lowering.kinds.frame import Frame
+from torch_accy.lowering.kinds.stages import live_values
+from torch_accy.lowering.schedule import Schedule, choose_schedule
+from torch_accy.options import Numerics
+from torch_accy.target import Target
+
+_KINDS = {
+    "elementwise": elementwise.build,
+    "row": pipeline.build,
+    "column": pipeline.build,
+    "row_with_sums": row_with_sums.build,
+}
+# Leaves room for the masked lanes of a last tile, which count on past the end.
+_NARROW_LIMIT = 2**31 - 2**24
+
+
+class Variant(NamedTuple):
+    """All that a kernel assumes beyond its template. The host checks it on each call."""
+
+    schedule: Schedule
+    aligned: bool  # every pointer, to 16 bytes
+    wide: bool  # are indices 64 bits?
+    whole_quads: frozenset[sympy.Basic]  # the sizes that are multiples of a quad
+
+
+@dataclass(frozen=True)
+class Template:
+    """Templates that differ only in names are equal, and are built once."""
+
+    domain: Domain
+    body: Body
+    dtypes: tuple[torch.dtype, ...]  # by slot
+    extents: frozenset[Size]  # no index is greater than the greatest of these
+    target: Target
+    numerics: Numerics
+    name: str = field(compare=False)
+    tensor_names: tuple[str, ...] = field(compare=False)
+    origin: Origin = field(compare=False)
+
+    @cached_property
+    def kind(self) -> str:
+        if any(isinstance(e, Output) and (e.combine or e.offset.data()) for e in self.body.effects):
+            return "scatter"
+        scans = any(isinstance(self.body[number].op, ops.Scan) for number in self.body.live)
+        return "scan" if scans else self.domain.kind
+
+    @cached_property
+    def sizes(self) -> tuple[sympy.Basic, ...]:
+        """The host expressions that the kernel takes as sizes."""
+        domain, indices = self.domain, (self.body[number].index for number in self.body.live)
+        used = (
+            domain.rows,
+            domain.columns,
+            domain.chunk or 0,
+            *self._alignment_sizes(),
+            *(size for index in indices if index is not None for size in index.sizes()),
+            *sorted((size for size in self.extents if type(size) is not int), key=str),
+        )
+        return tuple(dict.fromkeys(unknown for size in used for unknown in unknowns(size)))
+
+    @cached_property
+    def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
+        """The host expressions that the kernel takes as values."""
+        return tuple(
+            (op, dtype)
+            for op, _, dtype, _ in map(self.body.__getitem__, self.body.live)
+            if isinstance(op, ops.Constant) and isinstance(op.value, sympy.Basic)
+        )
+
+    def variant(self, aligned: bool, sizes: Sequence[int]) -> tuple[Variant, int]:
+        """The variant for a call, and how many blocks to launch."""
+        domain, values = self.domain, dict(zip(self.sizes, sizes, strict=True))
+        rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
+        schedule = choose_schedule(domain, rows, columns, self._live, self.target)
+        extents = (evaluate(size, values) for size in self.extents)
+        wide = max(map(abs, (rows, columns, *sizes, *extents))) >= _NARROW_LIMIT
+        quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
+        if self.target.interpreter:
+            aligned, quads = False, frozenset()
+        return Variant(schedule, aligned, wide, quads), schedule.blocks(domain, rows, columns)
+
+    def build(self, variant: Variant) -> ir.Kernel:
+        b, index_dtype = KernelBuilder(), torch.int64 if variant.wide else torch.int32
+        pointers = [
+            b.parameter(name, dtype, pointer=True, multiple_of=QUAD_BYTES if variant.aligned else 1)
+            for name, dtype in zip(self.tensor_names, self.dtypes, strict=True)
+        ]
+        sizes = {
+            size: b.parameter(
+                self._size_name(size),
+                index_dtype,
+                multiple_of=self.domain.quad if size in variant.whole_quads else 1,
+            )
+            for size in self.sizes
+        }
+        scalars = {
+            (op, dtype): b.parameter(
+                "scalar", torch.float64 if dtype.is_floating_point else torch.int64
+            )
+            for op, dtype in self.scalars
+        }
+        block = named(b.convert(b.emit(ir.BlockId(), (), torch.int32), index_dtype), "block")
+        schedule = variant.schedule
+        frame = Frame(
+            b, self.body, self.domain, schedule, self.numerics, block, pointers, sizes, scalars
+        )
+        _KINDS[self.domain.kind](frame)
+        comments = (self.origin.location, f"{self.kind} kernel: {describe(schedule, self.domain)}")
+        helpers = tuple(b.helpers.values())
+        kernel = ir.Kernel(
+            self.name,
+            tuple(b.parameters),
+            b.body,
+            None,
+            helpers,
+            schedule.threads,
+            comments,
+            self.origin,
+        )
+        check_features(kernel, self.target)
+        return kernel
+
+    @cached_property
+    def _live(self) -> int:
+        return 1 if self.domain.kind == "elementwise" else live_values(self.body, self.domain)
+
+    def _alignment_sizes(self) -> Iterator[Size]:
+        """The sizes that decide whether the lanes of a quad lie together and are masked together."""
+        yield self.domain.columns
+        for op, *_ in map(self.body.__getitem__, self.body.live):
+            if isinstance(op, Load):
+                yield from op.offset.sizes()
+            elif isinstance(op, Below):
+                yield op.bound
+        for effect in self.body.effects:
+            if isinstance(effect, Output):
+                yield from effect.offset.sizes()
+
+    @cached_property
+    def _may_misalign(self) -> set[sympy.Basic]:
+        doubtful = (
+            size for size in self._alignment_sizes() if not quotient(size, self.domain.quad)
+        )
+        return {unknown for size in doubtful for unknown in unknowns(size)}
+
+    def _size_name(self, size: sympy.Basic) -> str:
+        return {self.domain.rows: "rows", self.domain.columns: "columns"}.get(size, "size")
+
+
+def describe(schedule: Schedule, domain: Domain) -> str:
+    tile = f"{schedule.rows} x {schedule.columns}" if domain.rows != 1 else str(schedule.columns)
+    walk = ", looped" if schedule.looped else ""
+    parts = f", in {domain.parts} parts" if domain.parts else ""
+    return f"{schedule.threads} threads, tiles of {tile}{walk}{parts}"

@@ -1,0 +1,250 @@
+"""Turns a value at an index into a body's instructions. Every kernel kind is built on this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Node, Op, Value
+from torch_accy.ir.scalars import representable
+from torch_accy.ir.sizes import Size, at_most, normal
+from torch_accy.lowering.body import Below, Body, Check, Effect, Instruction, Load, Position, Result
+from torch_accy.lowering.index import Axis, Data, Index, Point, flatten
+from torch_accy.lowering.memory import Buffer, Place
+from torch_accy.lowering.movement import MOVEMENT, operand_point
+
+# A guard is the instruction that says where a value is wanted, or None for everywhere.
+Guard = int | None
+# A value, a point that may lie outside it, and the dimensions along which it may.
+Layer = tuple[Value, Point, Sequence[int]]
+
+
+class Tracer:
+    def __init__(self, places: Mapping[Value, Place], *, skips_rounding: bool = False) -> None:
+        self.instructions: list[Instruction] = []
+        self.effects: dict[Effect, None] = {}
+        self.slots: dict[Buffer, int] = {}
+        self.loaded: dict[int, Place] = {}  # by the number of each load
+        self.visited: dict[Node, None] = {}
+        # What this kernel computes itself. Fusion has made sure that it is read where it is made.
+        self.in_registers: dict[Buffer, int] = {}
+        self.extents: set[Size] = set()  # no index is greater than the greatest of these
+        self._places = places
+        self._skips_rounding = skips_rounding
+        self._numbers: dict[Instruction, int] = {}
+        self._values: dict[tuple[Value, Point, Guard], int] = {}
+        self._indices: dict[int, Index | None] = {}
+
+    def body(self) -> Body:
+        return Body(tuple(self.instructions), tuple(self.effects))
+
+    def emit(
+        self, op: Op, args: tuple[int, ...], dtype: torch.dtype, axes: frozenset[Axis] | None = None
+    ) -> int:
+        instruction = Instruction(op, args, dtype, frozenset())
+        if axes is None:
+            own = index.axes() if (index := instruction.index) is not None else ()
+            axes = frozenset(own).union(*(self.instructions[n].axes for n in instruction.needs))
+        instruction = Instruction(op, args, dtype, axes)
+        number = self._numbers.setdefault(instruction, len(self.instructions))
+        if number == len(self.instructions):
+            self.instructions.append(instruction)
+        return number
+
+    def slot(self, buffer: Buffer) -> int:
+        return self.slots.setdefault(buffer.memory, len(self.slots))
+
+    def value(self, value: Value, point: Point, guard: Guard = None) -> int:
+        key = value, point, guard
+        if key not in self._values:
+            if value.numel == 0:
+                self._values[key] = self.constant(0, value.dtype)  # no lane that counts gets here
+            elif value in self._places:
+                self._values[key] = self.load(self._places[value], point, guard)
+            else:
+                self._values[key] = self.compute(value, point, guard)
+        return self._values[key]
+
+    def constant(self, value: Any, dtype: torch.dtype) -> int:
+        return self.emit(ops.Constant(representable(value, dtype)), (), dtype)
+
+    def load(self, place: Place, point: Point, guard: Guard = None) -> int:
+        if place.buffer in self.in_registers:
+            return self.in_registers[place.buffer]
+        if guard is not None and all(map(Index.within, point, place.shape)):
+            guard = None  # safe everywhere, and so shared with unguarded loads
+        op = Load(self.slot(place.buffer), place.address(point))
+        number = self.emit(op, _optional(guard), place.buffer.dtype)
+        self.loaded[number] = place
+        self.extents.add(place.end)
+        return number
+
+    def compute(self, value: Value, point: Point, guard: Guard = None) -> int:
+        """The value from its operands, even if it also has a place in memory."""
+        node = value.node
+        self.visited[node] = None
+        self.extents.add(value.numel)
+        op, operands = node.op, node.operands
+        if isinstance(op, MOVEMENT):
+            return self.value(operands[0], operand_point(node, point), guard)
+        match op:
+            case ops.Constant():
+                return self.emit(op, (), value.dtype)
+            case ops.Iota(dim):
+                return self._position(point[dim])
+            case ops.Random():
+                seed = self.value(operands[0], ())
+                return self.emit(
+                    op, (seed, self._position(flatten(point, value.shape))), value.dtype
+                )
+            case ops.Convert():
+                return self._convert(op, self.value(operands[0], point, guard), value.dtype)
+            case ops.Pad() | ops.Concatenate():
+                return self._first_inside(_layers(node, point), guard, value.dtype)
+            case ops.Gather():
+                inner, guard = self.indirect(node, operands[1:], point, guard)
+                return self.value(operands[0], inner, guard)
+        return self.emit(op, tuple(self.value(x, point, guard) for x in operands), value.dtype)
+
+    def reduction(self, node: Node, point: Point, kept: frozenset[Axis]) -> list[int]:
+        """A reduction's results, which vary along `kept`, given a point of its operands."""
+        self.visited[node] = None
+        assert isinstance(node.op, ops.Reduce)
+        # The body knows the reduced axes from its domain, whatever rank the graph's values have.
+        op = ops.Reduce(node.op.kind, (), node.op.parts)
+        args = tuple(self.value(x, point) for x in node.operands)
+        whole = self.emit(op, args, node.operands[0].dtype, kept)
+        return [self.emit(Result(n), (whole,), x.dtype) for n, x in enumerate(node.results)]
+
+    def scan(self, node: Node, point: Point, axes: frozenset[Axis]) -> int:
+        self.visited[node] = None
+        assert isinstance(node.op, ops.Scan)
+        x = self.value(node.operands[0], point)
+        return self.emit(ops.Scan(node.op.kind, 0), (x,), node.result.dtype, axes)
+
+    def indirect(
+        self, node: Node, indices: tuple[Value, ...], point: Point, guard: Guard
+    ) -> tuple[Point, Guard]:
+        """The point of the node's first operand that `indices` name, and where that is valid."""
+        found, checked = [], None
+        for index, size in zip(indices, node.operands[0].shape, strict=True):
+            position = self.value(index, point, guard)
+            known = self._as_index(position)
+            passed_through = (known, size) in zip(point, index.shape, strict=True)
+            if known is None or not (passed_through or known.within(size)):
+                known = Index.of(Data(position))
+                for op, bound in ((ew.GE, 0), (ew.LT, size)):
+                    limit = self._position(Index(constant=bound))
+                    checked = self.both(checked, self.emit(op, (position, limit), torch.bool))
+            found.append(known)
+        if checked is None:
+            return tuple(found), guard
+        valid = self.both(guard, checked)
+        message = f"{node.origin.location}: {node.origin.op}: index out of range"
+        self.effects[Check(checked, guard, self.instructions[valid].axes, message)] = None
+        return tuple(found), valid
+
+    def both(self, a: Guard, b: int) -> int:
+        return b if a is None else self.emit(ew.AND, (a, b), torch.bool)
+
+    def _position(self, index: Index) -> int:
+        return self.emit(Position(index), (), torch.int64)
+
+    def _as_index(self, number: int) -> Index | None:
+        """An integer instruction as index arithmetic, if that is all that it is."""
+        if number not in self._indices:
+            self._indices[number] = self._derive_index(self.instructions[number])
+        return self._indices[number]
+
+    def _derive_index(self, instruction: Instruction) -> Index | None:
+        op, args, dtype, _ = instruction
+        if isinstance(op, Position):
+            return op.index
+        if dtype != torch.int64:
+            return None
+        if isinstance(op, ops.Constant):
+            whole = isinstance(op.value, int) or op.value.is_integer
+            return Index(constant=normal(op.value)) if whole else None
+        if op not in (ew.ADD, ew.SUB, ew.MUL, ew.FLOOR_DIVIDE, ew.REMAINDER):
+            return None
+        if (a := self._as_index(args[0])) is None or (b := self._as_index(args[1])) is None:
+            return None
+        if op in (ew.ADD, ew.SUB):
+            return a + b if op == ew.ADD else a - b
+        if op == ew.MUL:
+            return a * b.constant if not b.terms else b * a.constant if not a.terms else None
+        if b.terms or not at_most(1, b.constant) or not (span := a.bounds()):
+            return None
+        if not at_most(0, span[0]):
+            return None
+        self.extents.add(span[1])
+        return a // b.constant if op == ew.FLOOR_DIVIDE else a % b.constant
+
+    def _convert(self, op: ops.Convert, x: int, dtype: torch.dtype) -> int:
+        given = self.instructions[x]
+        if op.soft and self._skips_rounding and given.op == op:
+            wide = given.args[0]
+            if self.instructions[wide].dtype == dtype == torch.float32:
+                return wide
+        return self.emit(op, (x,), dtype)
+
+    def _below(self, index: Index, bound: Size) -> int | bool:
+        """Whether `index < bound`: the answer if it is the same everywhere, or an instruction."""
+        if index.below(bound) or (index - bound).never_negative():
+            return index.below(bound)
+        op = Below(index - index.constant, normal(bound - index.constant))
+        return self.emit(op, (), torch.bool)
+
+    def _inside(self, point: Iterable[Index], shape: Iterable[Size]) -> Guard | Literal[False]:
+        inside: Guard = None
+        for index, size in zip(point, shape, strict=True):
+            before, until_end = self._below(index, 0), self._below(index, size)
+            if before is True or until_end is False:
+                return False
+            if before is not False:
+                inside = self.both(inside, self.emit(ew.NOT, (before,), torch.bool))
+            if until_end is not True:
+                inside = self.both(inside, until_end)
+        return inside
+
+    def _first_inside(self, layers: Iterable[Layer], guard: Guard, dtype: torch.dtype) -> int:
+        """The first layer that holds its point. In a lane that counts, one of them does."""
+        found: list[tuple[Guard, int]] = []
+        for x, point, shifted in layers:
+            inside = self._inside(
+                (point[dim] for dim in shifted), (x.shape[dim] for dim in shifted)
+            )
+            if inside is not False:
+                wanted = guard if inside is None else self.both(guard, inside)
+                found.append((inside, self.value(x, point, wanted)))
+                if inside is None:
+                    break
+        result = found.pop()[1] if found else self.constant(0, dtype)
+        for condition, x_there in reversed(found):
+            assert condition is not None
+            result = self.emit(ops.Select(), (condition, x_there, result), dtype)
+        return result
+
+
+def _layers(node: Node, point: Point) -> Iterator[Layer]:
+    """The operands of a pad or a concatenation, each with the point as it sees it."""
+    if isinstance(node.op, ops.Pad):
+        x, fill = node.operands
+        low = node.op.low
+        shifted = [d for d in range(x.rank) if low[d] != 0 or x.shape[d] != fill.shape[d]]
+        yield x, tuple(index - before for index, before in zip(point, low, strict=True)), shifted
+        yield fill, point, ()
+        return
+    assert isinstance(node.op, ops.Concatenate)
+    dim = node.op.dim
+    for piece in node.operands:
+        yield piece, point, (dim,)
+        point = (*point[:dim], point[dim] - piece.shape[dim], *point[dim + 1 :])
+
+
+def _optional(guard: Guard) -> tuple[int, ...]:
+    return () if guard is None else (guard,)

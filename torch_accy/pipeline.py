@@ -1,0 +1,57 @@
+"""The stages in order: FX graph -> accy graph -> plan -> source -> a function that runs it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torch_accy.artifact import Chooser, KernelSource, Launch
+from torch_accy.fx_to_accy import import_graph
+from torch_accy.ir.verify import verify
+from torch_accy.lowering.lower import lower
+from torch_accy.lowering.plan import Plan
+from torch_accy.lowering.template import Template, Variant
+from torch_accy.lowering.verify import verify_plan
+from torch_accy.options import Options
+from torch_accy.passes import simplify
+from torch_accy.runtime.executor import Executor
+from torch_accy.runtime.tensors import host_names
+from torch_accy.target import find_target
+from torch_accy.triton_emit.host import FUNCTION, emit_host
+from torch_accy.triton_emit.kernel import emit_kernel
+
+
+def make_plan(
+    gm: GraphModule, device: torch.device, options: Options, names: Sequence[str] = ()
+) -> Plan:
+    graph = simplify(import_graph(gm, device, strict=options.strict, names=names))
+    verify(graph)
+    plan = lower(graph, find_target(options.target, device), options)
+    verify_plan(plan)
+    return plan
+
+
+def chooser(template: Template) -> Chooser:
+    @functools.cache
+    def source(variant: Variant) -> KernelSource:
+        return emit_kernel(template.build(variant), fp_fusion=template.numerics != "eager")
+
+    def choose(aligned: bool, sizes: tuple[int, ...]) -> Launch:
+        variant, blocks = template.variant(aligned, sizes)
+        return Launch(source(variant), blocks)
+
+    return choose
+
+
+def load(plan: Plan, executor: Executor, *, trusts_inputs: bool) -> Callable[[list[Any]], Any]:
+    host = emit_host(plan, trusts_inputs=trusts_inputs)
+    scope: dict[str, Any] = {"math": math, "torch": torch, **host_names(plan.graph.device)}
+    scope |= host.objects
+    scope |= {name: executor.kernel(chooser(template)) for name, template in host.kernels.items()}
+    exec(compile(host.text, "<accy host>", "exec"), scope)
+    return executor.bind(scope[FUNCTION])

@@ -1,0 +1,49 @@
+"""What a host function does with tensors between its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_accy import torch_private
+from torch_accy.errors import InvalidArtifact
+
+Sizes = tuple[int, ...]
+
+
+def host_names(device: torch.device) -> dict[str, Callable[..., Any]]:
+    """`allocate(shape, strides, dtype)`, `view(base, shape, strides, offset)` and `conform`."""
+    cuda = device.type == "cuda"
+    allocate = torch_private.allocate_cuda if cuda else torch_private.allocate_cpu
+    return {"allocate": allocate, "view": torch_private.reinterpret, "conform": conform}
+
+
+def conform(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype | None = None) -> Any:
+    """The tensor with the strides that it was traced with, by a copy if it came with others.
+
+    A call may break the promise of its fake implementation, and a saved-tensor hook may give
+    backward another layout than forward saved. With `dtype`, kernels are going to address the
+    tensor, so any other difference is an error.
+    """
+    if tensor is not None and tensor.shape == shape and dtype in (None, tensor.dtype):
+        return tensor if tensor.stride() == strides else _restride(tensor, strides)
+    if dtype is None:
+        return tensor
+    found = "None" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"
+    raise InvalidArtifact(
+        f"a tensor that was traced as {dtype} {shape} is {found}; "
+        "if a custom op returned it, its fake implementation is wrong"
+    )
+
+
+def _restride(tensor: Tensor, strides: Sizes) -> Tensor:
+    sides = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
+    if not tensor.numel() or all(size == 1 or found == wanted for size, found, wanted in sides):
+        return torch_private.reinterpret(tensor, tensor.shape, strides, 0)
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[once] = tensor[once]
+    return copy

@@ -1,0 +1,184 @@
+"""A plan -> the source of its host function: straight-line code that never synchronises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Value
+from torch_accy.ir.sizes import Size
+from torch_accy.ir.symbols import bindings, python_source
+from torch_accy.lowering.memory import Buffer
+from torch_accy.lowering.plan import CallStep, KernelStep, Lifetime, Plan
+from torch_accy.lowering.template import Template
+from torch_accy.triton_emit.names import Namespace, comment
+
+FUNCTION = "run"
+# The caller defines these, as well as what `HostSource` lists.
+GIVEN = ("math", "torch", "allocate", "view", "conform")
+
+
+@dataclass(frozen=True)
+class HostSource:
+    text: str  # defines `run(args, stream)`
+    kernels: dict[str, Template]
+    objects: dict[str, object]  # the functions that it calls and the constants that it uses
+
+
+def emit_host(plan: Plan, *, trusts_inputs: bool) -> HostSource:
+    """Unless it `trusts_inputs` to have their traced strides, the function checks them."""
+    return _Host(plan).emit(trusts_inputs)
+
+
+class _Host:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        calls = (step.call for step in plan.steps if isinstance(step, CallStep))
+        symbols = [b.symbol for b in bindings(plan.graph)] + [s for c in calls for s, _ in c.binds]
+        self._names = Namespace((FUNCTION, "args", "stream", "result", *GIVEN, *map(str, symbols)))
+        self._lines = [f"def {FUNCTION}(args, stream):"]
+        self._buffers: dict[Buffer, str] = {}
+        self._kernels: dict[Template, str] = {}
+        self._objects: dict[int, tuple[str, object]] = {}
+        steps = (step for step in plan.steps if isinstance(step, KernelStep))
+        self._addressed = {buffer for step in steps for buffer in step.tensors}
+        self._addressed.update(p.buffer for p in plan.places.values() if p != p.buffer.whole)
+        self._used = {buffer.memory for step in plan.steps for buffer in step.reads}
+        returned = (x for x in plan.graph.outputs if isinstance(x, Value))
+        self._used.update(plan.places[x].buffer.memory for x in returned)
+        self._used |= self._addressed
+
+    def emit(self, trusts_inputs: bool) -> HostSource:
+        plan = self._plan
+        self._unpack(trusts_inputs)
+        for step, lifetime in zip(plan.steps, plan.lifetimes, strict=False):
+            self._allocate(lifetime)
+            if isinstance(step, KernelStep):
+                self._launch(step)
+            elif isinstance(step, CallStep):
+                self._call(step)
+            if freed := [self._buffers[b] for b in lifetime.frees if b in self._buffers]:
+                self._line(f"del {', '.join(freed)}")
+        self._allocate(plan.lifetimes[-1])
+        outputs = (
+            self._tensor(x) if isinstance(x, Value) else self._object(x) for x in plan.graph.outputs
+        )
+        self._line(f"return {_tuple(outputs)}")
+        kernels = {name: template for template, name in self._kernels.items()}
+        return HostSource("\n".join(self._lines) + "\n", kernels, dict(self._objects.values()))
+
+    def _line(self, text: str) -> None:
+        self._lines.append(f"    {text}")
+
+    def _name(self, buffer: Buffer, stem: str) -> str:
+        self._buffers[buffer] = self._names.fresh(buffer.name or stem)
+        return self._buffers[buffer]
+
+    def _unpack(self, trusts_inputs: bool) -> None:
+        graph, places = self._plan.graph, self._plan.places
+        for binding in bindings(graph):
+            part = "" if binding.part == "value" else f".{binding.part}({binding.dim})"
+            self._line(f"{binding.symbol} = args[{binding.position}]{part}")
+        for position, given in enumerate(graph.inputs):
+            if isinstance(given, Value) and (buffer := places[given].buffer) in self._used:
+                text = f"args[{position}]"
+                text = text if trusts_inputs else self._conformed(text, buffer)
+                self._line(f"{self._name(buffer, 'given')} = {text}")
+        self._line("args.clear()")
+
+    def _conformed(self, text: str, buffer: Buffer) -> str:
+        if buffer.type is None:
+            return text
+        exact = f", {buffer.dtype}" if buffer in self._addressed else ""
+        return (
+            f"conform({text}, {_sizes(buffer.whole.shape)}, {_sizes(buffer.whole.strides)}{exact})"
+        )
+
+    def _allocate(self, lifetime: Lifetime) -> None:
+        for buffer in lifetime.allocates:
+            layout = f"{_sizes(buffer.whole.shape)}, {_sizes(buffer.whole.strides)}"
+            self._line(f"{self._name(buffer, 'buffer')} = allocate({layout}, {buffer.dtype})")
+
+    def _launch(self, step: KernelStep) -> None:
+        template = step.template
+        if template not in self._kernels:
+            self._kernels[template] = self._names.fresh(f"launch_{template.name}")
+        arguments = ["stream", _tuple(map(self._memory, step.tensors))]
+        if template.sizes or template.scalars:
+            arguments.append(_sizes(template.sizes))
+        if template.scalars:
+            arguments.append(
+                _tuple(
+                    f"{'float' if dtype.is_floating_point else 'int'}({python_source(op.value)})"
+                    for op, dtype in template.scalars
+                )
+            )
+        place = comment(step.origin.location)
+        self._line(f"{self._kernels[template]}({', '.join(arguments)})  {place}")
+
+    def _call(self, step: CallStep) -> None:
+        call, operands = step.call, step.node.operands
+        arguments = [self._argument(arg, operands) for arg in call.args]
+        if call.kwargs:
+            arguments.append(f"**{self._argument(call.kwargs, operands)}")
+        text = f"{self._held(call.target, call.name)}({', '.join(arguments)})"
+        place = comment(step.origin.location)
+        used = [(b, p) for b, p in zip(step.writes, call.paths, strict=True) if b in self._used]
+        if not call.binds and [path for _, path in used] == [()]:
+            ((buffer, _),) = used
+            self._line(f"{self._name(buffer, 'result')} = {self._conformed(text, buffer)}  {place}")
+            return
+        self._line(f"result = {text}  {place}")
+        for symbol, getter in call.binds:
+            self._line(f"{symbol} = {self._held(getter, f'read_{symbol}')}(result)")
+        for buffer, path in used:
+            part = "result" + "".join(f"[{index}]" for index in path)
+            self._line(f"{self._name(buffer, 'result')} = {self._conformed(part, buffer)}")
+        self._line("del result")
+
+    def _argument(self, arg: Any, operands: tuple[Value, ...]) -> str:
+        if isinstance(arg, ops.Operand):
+            return self._tensor(operands[arg.number])
+        if isinstance(arg, dict):
+            items = (f"{self._object(k)}: {self._argument(v, operands)}" for k, v in arg.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(arg, list | tuple):
+            items = (self._argument(item, operands) for item in arg)
+            return _tuple(items) if isinstance(arg, tuple) else f"[{', '.join(items)}]"
+        return self._object(arg)
+
+    def _object(self, value: object) -> str:
+        if isinstance(value, sympy.Basic) or type(value) in (bool, int, float):
+            return python_source(value)
+        return "None" if value is None else self._held(value, type(value).__name__.lower())
+
+    def _held(self, value: object, stem: str) -> str:
+        if id(value) not in self._objects:
+            self._objects[id(value)] = self._names.fresh(stem), value
+        return self._objects[id(value)][0]
+
+    def _memory(self, buffer: Buffer) -> str:
+        if buffer.source == "constant":
+            return self._held(buffer.constant, "constant")
+        return self._buffers[buffer.memory]
+
+    def _tensor(self, value: Value) -> str:
+        place = self._plan.places[value]
+        base = self._memory(place.buffer)
+        if place == place.buffer.whole and not isinstance(value.node.op, ops.View):
+            return base
+        layout = f"{_sizes(place.shape)}, {_sizes(place.strides)}"
+        return f"view({base}, {layout}, {python_source(place.offset)})"
+
+
+def _tuple(items: Iterable[str]) -> str:
+    texts = list(items)
+    return f"({', '.join(texts)}{',' * (len(texts) == 1)})"
+
+
+def _sizes(sizes: Iterable[Size]) -> str:
+    return _tuple(map(python_source, sizes))
