@@ -1,0 +1,39 @@
+"""Checks random programs, and prints a shrunk test for each fault."""
+
+import argparse
+import logging
+import sys
+import time
+import warnings
+
+from tests.fuzz.campaign import Campaign
+
+_PROGRAMS_TO_A_LINE = 50
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--programs", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cubins", action="store_true", help="compile each kernel for sm_90 too")
+    options = parser.parse_args(argv)
+    campaign, start = Campaign(options.cubins), time.monotonic()
+
+    def report():
+        while campaign.reproducers:
+            print(campaign.reproducers.pop(), flush=True)
+        done = campaign.outcomes.total()
+        if done % _PROGRAMS_TO_A_LINE == 0 or done == options.programs:
+            print(f"{time.monotonic() - start:4.0f} s: {dict(campaign.outcomes)}", flush=True)
+
+    campaign.run(options.programs, options.seed, report)
+    print(f"programs by kind of kernel: {dict(campaign.kinds.most_common())}")
+    for signature, count in campaign.signatures.most_common():
+        print(f"{count} failed with {' in '.join(signature)}")
+    return 1 if campaign.signatures else 0
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)  # PyTorch logs each program that it cannot trace
+    sys.exit(main())

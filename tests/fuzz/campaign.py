@@ -1,0 +1,55 @@
+"""Checks many programs, and keeps a shrunk test for each distinct fault."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import hypothesis
+
+from tests.fuzz.generate import programs
+from tests.fuzz.oracle import Fault, Untraceable, check_program
+from tests.fuzz.shrink import reproducer, shrink
+
+_SHRUNK_OF_A_SIGNATURE = 3
+
+
+@dataclass
+class Campaign:
+    cubins: bool = False
+    outcomes: Counter = field(default_factory=Counter)  # passed, failed or untraceable
+    kinds: Counter = field(default_factory=Counter)  # how many programs had each kind of kernel
+    signatures: Counter = field(default_factory=Counter)
+    reproducers: list = field(default_factory=list)
+
+    def run(self, count, seed, after_each=lambda: None):
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=count,
+            phases=[hypothesis.Phase.generate],
+            database=None,
+            deadline=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(programs)
+        def attempt(program):
+            self.outcomes[self._outcome(program)] += 1
+            after_each()
+
+        attempt()
+        return self
+
+    def _outcome(self, program):
+        with contextlib.suppress(Untraceable):
+            try:
+                self.kinds.update(check_program(program, cubins=self.cubins))
+            except Fault as fault:
+                self._keep(program, fault)
+                return "failed"
+            return "passed"
+        return "untraceable"
+
+    def _keep(self, program, fault):
+        self.signatures[fault.signature] += 1
+        if self.signatures[fault.signature] <= _SHRUNK_OF_A_SIGNATURE:
+            program, fault = shrink(program, fault, cubins=self.cubins)
+            self.reproducers.append(f"# {fault}\n{reproducer(program, cubins=self.cubins)}\n")

@@ -1,0 +1,145 @@
+"""Runs a function in every way there is, and holds each to eager."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import traceback
+import warnings
+
+import torch
+
+from tests import stages
+from tests.differential import runner
+from tests.fuzz import rounding
+from tests.fuzz.program import arguments
+from torch_accy.ir.evaluate import evaluate
+from torch_accy.runtime import cubin
+from torch_accy.runtime.interpreter import Interpreter, observe
+
+# The target, and whether programs run last to first.
+SCHEDULES = {"interpreter": ("auto", False), "h100": ("h100", False), "tiny": (stages.TINY, True)}
+
+
+class Fault(AssertionError):
+    """One way of running a program failed. Faults with equal signatures are likely the same."""
+
+    def __init__(self, way, error):
+        super().__init__(f"{way}: {runner.describe(error)}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = error.verdict if isinstance(error, runner.Failure) else frame.name
+        self.signature = type(error).__name__, place
+
+
+class Untraceable(Exception):
+    """PyTorch cannot trace the program, or its own graph differs from eager."""
+
+
+def check(function, *calls, errors=None, symbolic=False, cubins=False):
+    """`calls` are lists of `Input`s. `errors` bound each output of each call; the default is 0.
+
+    Returns the kinds of the kernels that were planned.
+    """
+    graphs, kinds = [], set()
+
+    def trace(gm):
+        graphs.append(gm)
+        return lambda args: current[0](args)
+
+    def attempt(run):
+        current[0] = run
+        for inputs, want, bounds in expected:
+            _compare(want, _execute(traced, inputs), bounds)
+
+    def expect(number):
+        want = _execute(function, calls[number])
+        return calls[number], want, errors[number] if errors else [0] * len(want.outputs)
+
+    current, expected = [None], [expect(0)]
+    traced = stages.through_aot(function, trace, symbolic=symbolic)
+    try:
+        attempt(lambda args: graphs[0](*args))
+        expected += (expect(n) for n in range(1, len(calls)) if _guards_hold(graphs[0], calls[n]))
+        if len(expected) > 1:
+            attempt(current[0])
+    except Exception as error:
+        raise Untraceable(runner.describe(error)) from error
+
+    for name, (target, reverse) in SCHEDULES.items():
+        with _as_fault(f"planning for {name}"):
+            plan = stages.make_plan(graphs[0], target)
+        if name == "interpreter":
+            with _as_fault("the evaluator"):
+                attempt(functools.partial(evaluate, plan.graph))
+        with _as_fault(f"kernels for {name}"), _compiling(cubins and name != "interpreter"):
+            attempt(stages.load(plan, Interpreter(reverse)))
+        kinds.update(_kind(step.template) for step in stages.kernel_steps(plan))
+        kinds.update(["fallback"] if stages.fallbacks(plan) else [])
+    return kinds
+
+
+def check_program(program, *, cubins=False):
+    calls, errors = sound_calls(program)
+    symbolic = program.resized is not None
+    return check(program.function(), *calls, errors=errors, symbolic=symbolic, cubins=cubins)
+
+
+def sound_calls(program):
+    """The calls whose results eager settles, and their error bounds. The first must be one."""
+    calls, errors = [], []
+    for inputs in program.calls:
+        try:
+            known = rounding.run(program, inputs)
+        except rounding.Unsound:
+            if not calls:
+                raise
+        else:
+            calls.append(inputs)
+            errors.append([known[name].error for name in program.outputs])
+    return calls, errors
+
+
+@contextlib.contextmanager
+def _as_fault(way):
+    try:
+        yield
+    except Exception as error:
+        raise Fault(way, error) from error
+
+
+@contextlib.contextmanager
+def _compiling(wanted):
+    """Compiles each kernel that runs within, for sm_90."""
+    with observe() if wanted else contextlib.nullcontext([]) as records:
+        yield
+    for record in records:
+        cubin.build(record.source, 90)
+
+
+def _kind(template):
+    return "split " * bool(template.domain.parts) + template.kind
+
+
+def _guards_hold(gm, inputs):
+    examples = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
+    shapes = examples[0].fake_mode.shape_env
+    return shapes.evaluate_guards_for_args(examples, arguments(inputs), ignore_static=False)
+
+
+def _execute(function, inputs):
+    args = arguments(inputs)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        return runner.Result(args, list(function(*args)), [], [])
+
+
+def _compare(want, got, errors):
+    for i, (w, g, error) in enumerate(zip(want.outputs, got.outputs, errors, strict=True)):
+        detail = f"output {i} is {g.dtype} {list(g.shape)}, not {w.dtype} {list(w.shape)}"
+        runner.require((w.dtype, w.shape) == (g.dtype, g.shape), detail)
+        runner.compare_values(f"output {i}", w, g, (0, 2 * error))  # either may be off by as much
+    for i, pair in enumerate(zip(want.inputs, got.inputs, strict=True)):
+        runner.compare_values(f"input {i}", *map(runner.whole_storage, pair), runner.EXACT)
+    a, b = runner.aliases(want), runner.aliases(got)
+    runner.require(a == b, f"aliasing (owner, byte offset) eager {a}, compiled {b}", "ALIAS")
+    runner.compare_layouts("the call", want, got)
