@@ -29,6 +29,10 @@ _ALSO = """
     upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward
 """
+# These have rules, but the partitioner recomputes only what they decompose into.
+_FOR_THE_PARTITIONER = {
+    f"aten.{name}" for name in ("detach", "transpose", "ones_like", "new_ones", "new_full", "fill")
+}
 # Named as linear algebra, but made of elementwise ops and reductions.
 _NOT_LIBRARY = {"aten.linalg_cross"}
 
@@ -37,12 +41,9 @@ _NOT_LIBRARY = {"aten.linalg_cross"}
 def decompositions() -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _ALSO.split() if hasattr(aten, name)]
     offered = {**core_aten_decompositions(), **get_decompositions(extra)}
-    table = {
-        op: decomposition
-        for op, decomposition in offered.items()
-        if find_rule(op) is None and (calls.kind_of(op) != "library" or op_name(op) in _NOT_LIBRARY)
-    }
-    return table | {
+    return {op: decomposition for op, decomposition in offered.items() if _is_taken(op)} | {
+        aten._softmax.default: _softmax,
+        aten._softmax_backward_data.default: _softmax_backward,
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
         aten.nll_loss_backward.default: _nll_loss_backward,
@@ -50,21 +51,38 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
+def _is_taken(op: object) -> bool:
+    if find_rule(op) is not None:
+        return op_name(op) in _FOR_THE_PARTITIONER
+    return calls.kind_of(op) != "library" or op_name(op) in _NOT_LIBRARY
+
+
 def _wide(x: Tensor) -> Tensor:
     return x.to(computed_as(x.dtype))
 
 
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    x = _wide(x.contiguous())
+    is_empty = any(type(size) is int and size == 0 for size in x.shape)
+    return x if is_empty else x - x.amax(dim, keepdim=True)
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     """Backward can recompute the result from `x` and two numbers for each row."""
-    wide = _wide(x.contiguous())
-    if not _is_empty(x):
-        shifted = wide - wide.amax(dim, keepdim=True)
-        wide = shifted - shifted.exp().sum(dim, keepdim=True).log()
-    return wide if half_to_float else wide.to(x.dtype, copy=_is_empty(x))
+    terms = _shifted(x, dim).exp()
+    y = terms * terms.sum(dim, keepdim=True).reciprocal()
+    return y if half_to_float else y.to(x.dtype)
 
 
-def _is_empty(x: Tensor) -> bool:
-    return any(type(size) is int and size == 0 for size in x.shape)
+def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, y = _wide(grad), _wide(y)
+    return (y * (grad - (grad * y).sum(dim, keepdim=True))).to(dtype).contiguous()
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = _shifted(x, dim)
+    y = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return y if half_to_float else y.to(x.dtype)
 
 
 def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
@@ -88,7 +106,7 @@ def _nll_loss_backward(
     classes = torch.arange(scores.shape[dim], device=scores.device)
 
     def at_target(table: Tensor) -> Tensor:  # this refuses a target that is out of range
-        return table.index_select(0, target.flatten()).view(target.shape)
+        return table.gather(0, target.flatten()).view(target.shape)
 
     is_mean = reduction == 1
     value = -(grad / total_weight if is_mean else grad)

@@ -1,4 +1,4 @@
-"""Softmax and the norms, forward and backward, as reductions and elementwise ops."""
+"""The norms, forward and backward, as reductions and elementwise ops."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch_accy.ir.sizes import Shape, Size
 Maybe: TypeAlias = "Value | None"
 Axes = Sequence[int]
 
-# Softmax
+# Kin of softmax, which itself is decomposed
 
 
 def _exponentials(g: AtenBuilder, x: Value, axes: Axes) -> tuple[Value, Value, Value]:
@@ -29,22 +29,10 @@ def _exponentials(g: AtenBuilder, x: Value, axes: Axes) -> tuple[Value, Value, V
     return peak, terms, g.fold("sum", terms, axes)
 
 
-@rule(aten._softmax)
-def softmax(g: AtenBuilder, x: Value, dim: int, half_to_float: bool = False) -> Value:
-    _, terms, total = _exponentials(g, x, axes_of(x, dim))
-    return g.mul(terms, g.div(1, total))
-
-
 @rule(aten._safe_softmax)
 def safe_softmax(g: AtenBuilder, x: Value, dim: int, dtype: object = None) -> Value:
-    peak, _, _ = _exponentials(g, x, axes_of(x, dim))
-    return g.select(g.apply(ew.EQ, peak, -math.inf), 0, softmax(g, x, dim))
-
-
-@rule(aten._softmax_backward_data)
-def softmax_backward(g: AtenBuilder, grad: Value, y: Value, dim: int, dtype: object) -> Value:
-    grad, y = g.widen(grad), g.widen(y)
-    return g.mul(y, g.sub(grad, g.fold("sum", g.mul(grad, y), axes_of(y, dim))))
+    peak, terms, total = _exponentials(g, x, axes_of(x, dim))
+    return g.select(g.apply(ew.EQ, peak, -math.inf), 0, g.mul(terms, g.div(1, total)))
 
 
 @rule(aten.logsumexp)

@@ -17,7 +17,11 @@ from torch_accy.ir.dtypes import NARROW_FLOATS
 from torch_accy.ir.graph import Value
 
 # The ops that `decompositions` takes apart itself. Their casts are not the user's.
-WIDENED_BY_DECOMPOSITION = ("aten._log_softmax", "aten._log_softmax_backward_data")
+_WIDENED_BY_DECOMPOSITION = {
+    f"aten.{name}{suffix}"
+    for name in ("_softmax", "_log_softmax")
+    for suffix in ("", "_backward_data")
+}
 
 
 def pointwise(
@@ -317,7 +321,7 @@ def masked_fill(g: AtenBuilder, x: Value, mask: Value, value: Arg) -> Value:
 @rule(aten._to_copy, prims.convert_element_type, aten.clone, aten.lift_fresh_copy, prims.clone)
 def convert(g: AtenBuilder, x: Value, *_: object, **__: object) -> Value:
     dtype = g.result.dtype
-    soft = g.origin.op in WIDENED_BY_DECOMPOSITION and is_rounding(x.dtype, dtype)
+    soft = g.origin.op in _WIDENED_BY_DECOMPOSITION and is_rounding(x.dtype, dtype)
     return g.convert(x, dtype, soft=soft)
 
 

@@ -145,12 +145,16 @@ def _sum_of_one_hot(g: Builder, x: Value, axes: tuple[int, ...], y: Value) -> Va
         return isinstance(op, ops.Iota) and label.get(op.dim) == axis
 
     def per_row(v: Value) -> Value | None:
-        if number(v) is None and axis in before_spreading(v, long_dims(v))[1]:
+        if isinstance(v.node.op, ops.Constant):
+            return g.constant(v.node.op.value, v.dtype, y.shape)
+        source, dims = before_spreading(v, long_dims(v))
+        if axis in dims or list(dims) != sorted(dims):
             return None
-        return g.reshape(g.slice(v, axis, 0, 1), y.shape)
+        source = g.reshape(source, [v.shape[dim] for dim in dims])
+        return g.broadcast(source, y.shape, [dim - (dim > axis) for dim in dims])
 
     a, b = condition.node.operands
-    if not (is_column(a) or is_column(b)) or not _is_positive(x.shape[axis]):
+    if not (is_column(a) or is_column(b)):
         return None
     at, value = per_row(b if is_column(a) else a), per_row(hot)
     if at is None or value is None:
@@ -162,7 +166,3 @@ def _sum_of_one_hot(g: Builder, x: Value, axes: tuple[int, ...], y: Value) -> Va
     return g.select(
         g.apply(ew.AND, g.apply(ew.GE, at, 0), g.apply(ew.LT, at, x.shape[axis])), value, 0
     )
-
-
-def _is_positive(size: Any) -> bool:
-    return bool(size > 0 if type(size) is int else size.is_positive)
