@@ -1,1 +1,54 @@
-"""A `torch.compile` backend that turns PyTorch programs into few, wide Triton kernels."""
+"""A `torch.compile` backend that turns PyTorch programs into few, wide Triton kernels.
+
+Triton and the compiler are loaded on first use.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module, metadata
+from typing import TYPE_CHECKING, Any
+
+from torch_accy.errors import (
+    AccyError,
+    CapabilityMismatch,
+    InternalError,
+    InvalidArtifact,
+    InvalidOption,
+    UnsupportedOperation,
+    WorkExhausted,
+)
+from torch_accy.options import Options
+
+if TYPE_CHECKING:
+    from torch_accy.report.explain import explain
+    from torch_accy.report.report import Report
+
+__all__ = [
+    "AccyError",
+    "CapabilityMismatch",
+    "InternalError",
+    "InvalidArtifact",
+    "InvalidOption",
+    "Options",
+    "Report",
+    "UnsupportedOperation",
+    "WorkExhausted",
+    "explain",
+]
+
+_LAZY = {"explain": "torch_accy.report.explain", "Report": "torch_accy.report.report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def _accy(*args: Any, **kwargs: Any) -> Any:
+    return import_module("torch_accy.backend").accy(*args, **kwargs)
+
+
+# Dynamo registers an installed entry point itself, and refuses a name that is taken by then.
+if not metadata.entry_points(group="torch_dynamo_backends", name="accy"):
+    import_module("torch_accy.torch_private").register_backend("accy", _accy)

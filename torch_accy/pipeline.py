@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 from torch.fx import GraphModule
 
 from torch_accy.artifact import Chooser, KernelSource, Launch
+from torch_accy.failures import Stage, Stages, built_in, unguarded
 from torch_accy.fx_to_accy import import_graph
+from torch_accy.ir.printer import format_graph
 from torch_accy.ir.verify import verify
 from torch_accy.lowering.lower import lower
 from torch_accy.lowering.plan import Plan
@@ -25,21 +28,32 @@ from torch_accy.target import find_target
 from torch_accy.triton_emit.host import FUNCTION, emit_host
 from torch_accy.triton_emit.kernel import emit_kernel
 
+log = logging.getLogger("torch_accy")
+
 
 def make_plan(
     gm: GraphModule, device: torch.device, options: Options, names: Sequence[str] = ()
 ) -> Plan:
-    graph = simplify(import_graph(gm, device, strict=options.strict, names=names))
-    verify(graph)
-    plan = lower(graph, find_target(options.target, device), options)
-    verify_plan(plan)
+    stage = Stages(gm, device, options)
+    with stage("import"):
+        graph = import_graph(gm, device, strict=options.strict, names=names)
+    with stage("simplify"):
+        graph = simplify(graph)
+        verify(graph)
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("%s", format_graph(graph))
+    with stage("lower"):
+        plan = lower(graph, find_target(options.target, device), options)
+        verify_plan(plan)
     return plan
 
 
 def chooser(template: Template) -> Chooser:
     @functools.cache
     def source(variant: Variant) -> KernelSource:
-        return emit_kernel(template.build(variant), fp_fusion=template.numerics != "eager")
+        emitted = emit_kernel(template.build(variant), fp_fusion=template.numerics != "eager")
+        log.debug("%s", emitted.text)
+        return emitted
 
     def choose(aligned: bool, sizes: tuple[int, ...]) -> Launch:
         variant, blocks = template.variant(aligned, sizes)
@@ -48,10 +62,15 @@ def chooser(template: Template) -> Chooser:
     return choose
 
 
-def load(plan: Plan, executor: Executor, *, trusts_inputs: bool) -> Callable[[list[Any]], Any]:
-    host = emit_host(plan, trusts_inputs=trusts_inputs)
+def load(
+    plan: Plan, executor: Executor, *, trusts_inputs: bool, stage: Stage = unguarded
+) -> Callable[[list[Any]], Any]:
     scope: dict[str, Any] = {"math": math, "torch": torch, **host_names(plan.graph.device)}
+    with stage("emit"):
+        host = emit_host(plan, trusts_inputs=trusts_inputs)
+        log.debug("%s", host.text)
+        exec(compile(host.text, "<accy host>", "exec"), scope)
     scope |= host.objects
-    scope |= {name: executor.kernel(chooser(template)) for name, template in host.kernels.items()}
-    exec(compile(host.text, "<accy host>", "exec"), scope)
+    for number, (name, template) in enumerate(host.kernels.items()):
+        scope[name] = executor.kernel(built_in(stage, chooser(template), executor, number))
     return executor.bind(scope[FUNCTION])

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch._decomp
+import torch._guards
+import torch._subclasses.fake_tensor
+import torch.utils._python_dispatch
+import torch.utils._pytree
 import torch.utils._sympy.functions
 
 # The launch path. These take and return a device's index, and are far quicker than `torch.cuda`.
@@ -21,6 +29,7 @@ def current_cuda_stream(index: int) -> int:
 OpOverload = torch._ops.OpOverload
 core_aten_decompositions = torch._decomp.core_aten_decompositions
 get_decompositions = torch._decomp.get_decompositions
+disable_current_modes = torch.utils._python_dispatch._disable_current_modes
 # Sizes are built from the functions that PyTorch uses, so that equal sizes look equal.
 FloorDiv: Any = torch.utils._sympy.functions.FloorDiv
 Max: Any = torch.utils._sympy.functions.Max
@@ -35,3 +44,139 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 allocate_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu
 allocate_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda
 reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor
+
+
+# What Dynamo and AOTAutograd know of a graph. Dynamo is slow to import, so it is loaded on use.
+is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
+FakeTensor = torch._subclasses.FakeTensor
+FakeTensorMode = torch._subclasses.FakeTensorMode
+outside_fake_mode = torch._subclasses.fake_tensor.unset_fake_temporarily
+tracing_context = torch._guards.TracingContext.try_get
+
+
+def register_backend(name: str, backend: Any) -> None:
+    import torch._dynamo.backends.registry as registry
+
+    if name not in registry._COMPILER_FNS:
+        registry.register_backend(backend, name)
+
+
+def aot_autograd(**settings: Any) -> Any:
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(**settings)
+
+
+def min_cut(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def source_of(placeholder: torch.fx.Node) -> str:
+    """Such as `L['self']._parameters['weight']`, for an input of Dynamo's graph."""
+    return str(getattr(getattr(placeholder, "_dynamo_source", None), "name", ""))
+
+
+def argument_number(placeholder: torch.fx.Node) -> int | None:
+    """Which input of Dynamo's graph an input of AOTAutograd's graph is, or is a part of."""
+    described = placeholder.meta.get("desc")
+    while whole := getattr(described, "base", None) or getattr(described, "base_of", None):
+        described = whole
+    return getattr(described, "idx", None) if type(described).__name__ == "PlainAOTInput" else None
+
+
+def _aot_metadata() -> Any:
+    return getattr(tracing_context(), "fw_metadata", None)
+
+
+def mutated_arguments() -> list[bool] | None:
+    """For each argument that is left once AOTAutograd has merged those that overlap."""
+    metadata = _aot_metadata()
+    return None if metadata is None else [info.mutates_data for info in metadata.input_info]
+
+
+def decline_donated_buffers() -> None:
+    """Says that the backward being compiled leaves saved tensors intact, so it may run twice."""
+    if (metadata := _aot_metadata()) is not None:
+        metadata.bw_donated_idxs = []
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def restore_version(tensor: torch.Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def next_autograd_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+tree_leaves = torch.utils._pytree.tree_leaves
+tree_map_only = torch.utils._pytree.tree_map_only
+
+
+def uncompiled(fn: Any) -> Any:
+    """The function or module that `torch.compile` was given, if it made `fn`."""
+    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+
+    return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+
+
+def compiler_failure(error: BaseException) -> BaseException | None:
+    """What a backend raised, if `error` is Dynamo's wrapping of it."""
+    return getattr(error, "inner_exception", None)
+
+
+@contextlib.contextmanager
+def passing_compilations(backend: object) -> Iterator[None]:
+    """Within it, Dynamo has no recompile limit and remembers no earlier sizes. Afterwards it has
+    forgotten the sizes that it saw, and what `backend` compiled counts towards no limit."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo import config, convert_frame, pgo
+
+    sizes = pgo.get_code_state()
+    earlier = dict(sizes)
+    sizes.clear()
+    try:
+        with config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+            yield
+    finally:
+        sizes.clear()
+        sizes.update(earlier)
+        for code in filter(None, (seen() for seen in convert_frame.input_codes.seen)):
+            entries = _debug_get_cache_entry_list(code)
+            ours = [e for e in entries if getattr(e.backend, "compiler_fn", None) is backend]
+            # One entry cannot be removed, but it counts only for frames with the same objects.
+            for entry in ours:
+                entry.guard_manager.id_matched_objs = {"": weakref.ref(torch)}
+            if ours and len(ours) == len(entries):
+                reset_code(code)
+
+
+def symbolic_size(mode: Any, name: str, hint: int | None) -> Any:
+    """A new size in a fake mode's shape environment; without a hint, one that depends on data."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    sizes = mode.shape_env
+    if hint is None:
+        with sizes.ignore_fresh_unbacked_symbols():
+            size = sizes.create_unbacked_symint()
+        torch._check(size >= 0)
+        return size
+    symbol = sizes.create_symbol(
+        hint, ConstantSource(name), DimDynamic.DYNAMIC, positive=hint > 0 or None
+    )
+    return sizes.create_symintnode(symbol, hint=hint)

@@ -1,0 +1,73 @@
+"""Dynamo's graph -> AOTAutograd's graphs, each handed to a compiler with its inputs' names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_accy import torch_private
+from torch_accy.aten.decompositions import decompositions
+from torch_accy.failures import Stages
+from torch_accy.options import Options
+from torch_accy.partition import partition
+
+Role = Literal["forward", "backward", "inference"]
+Compiler = Callable[[GraphModule, Role, Sequence[str]], Callable[[list[Any]], Any]]
+"""Returns a function of one list. It empties the list, to free each input after its last use."""
+
+
+def differentiate(
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    device: torch.device,
+    options: Options,
+    compiler: Compiler,
+) -> tuple[Callable[..., Any], list[bool] | None]:
+    """The function that stands for `gm`, and `torch_private.mutated_arguments` for it."""
+    arguments = list(map(_users_name, gm.graph.find_nodes(op="placeholder")))
+    mutated: list[bool] | None = None
+
+    def compile_as(role: Role, graph: GraphModule, examples: object) -> Any:
+        nonlocal mutated
+        if role == "backward":
+            torch_private.decline_donated_buffers()
+        else:
+            mutated = torch_private.mutated_arguments()
+        names = [_name(node, role, arguments) for node in graph.graph.find_nodes(op="placeholder")]
+        run: Any = compiler(graph, role, names)
+        run._boxed_call = True
+        return run
+
+    def split(joint: GraphModule, examples: Any, **settings: Any) -> Any:
+        stage = Stages(joint, device, options)
+        with stage("partition", f"partition({settings['num_fwd_outputs']})"):
+            return partition(joint, examples, **settings)
+
+    compiled = torch_private.aot_autograd(
+        fw_compiler=partial(compile_as, "forward"),
+        bw_compiler=partial(compile_as, "backward"),
+        inference_compiler=partial(compile_as, "inference"),
+        partition_fn=split,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(gm, inputs)
+    return compiled, mutated
+
+
+def _users_name(placeholder: Node) -> str:
+    words = re.findall(r"[^\W\d]\w*", torch_private.source_of(placeholder))
+    return str(words[-1] if words else placeholder.name)
+
+
+def _name(placeholder: Node, role: Role, arguments: Sequence[str]) -> str:
+    number = torch_private.argument_number(placeholder)
+    if number is not None and number < len(arguments):
+        return arguments[number]
+    if role != "backward":
+        return ""
+    return "grad" if placeholder.name.startswith("tangents") else "saved"

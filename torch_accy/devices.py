@@ -1,0 +1,61 @@
+"""Where the kernels of one of Dynamo's graphs run."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torch_accy import torch_private
+from torch_accy.runtime.cuda import CudaDevice
+from torch_accy.runtime.executor import Executor
+from torch_accy.runtime.interpreter import Interpreter
+
+
+def device_of(gm: GraphModule, inputs: Sequence[Any]) -> torch.device:
+    """The device with most of the graph's tensors: a GPU if there is one, and the CPU last."""
+    traced = [node.meta.get("example_value", node.meta.get("val")) for node in gm.graph.nodes]
+    leaves = torch_private.tree_leaves([list(inputs), traced])
+    uses = Counter(x.device for x in leaves if isinstance(x, Tensor))
+    ranks = {device: (device.type == "cuda", device.type != "cpu", n) for device, n in uses.items()}
+    return max(ranks, key=ranks.__getitem__, default=torch.device("cpu"))
+
+
+def executor_for(
+    device: torch.device, inputs: Sequence[Any], interpret: bool | None
+) -> Executor | None:
+    """None where no kernel is to be launched, and the ops go to ATen."""
+    if any(map(_is_users_fake, inputs)):
+        return None
+    if device.type == "cuda":
+        return CudaDevice(device.index or 0)
+    if device.type != "cpu":
+        return None
+    if interpret is None and not torch.cuda.is_available():
+        _announce_interpreter()
+        return Interpreter()
+    return Interpreter() if interpret else None
+
+
+def _is_users_fake(x: object) -> bool:
+    """The tracer's own fake tensors stand for real ones. Those of another mode have no memory."""
+    context = torch_private.tracing_context()
+    if context is None or not isinstance(x, torch_private.FakeTensor):
+        return False
+    return x.fake_mode is not context.fake_mode
+
+
+@functools.cache
+def _announce_interpreter() -> None:
+    warnings.warn(
+        "torch_accy found no CUDA device, so its kernels run in Triton's interpreter, which is "
+        "slow. Set the option `interpret` to True to say that you mean it, or to False to run "
+        "CPU tensors with ATen.",
+        stacklevel=1,
+    )

@@ -1,0 +1,82 @@
+"""Turns a fault in a stage into an error that says where it happened and how to repeat it."""
+
+from __future__ import annotations
+
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule
+
+from torch_accy.artifact import Chooser, Launch
+from torch_accy.errors import AccyError, InternalError, Origin
+from torch_accy.options import Options
+from torch_accy.reproducer import script
+from torch_accy.runtime import cubin
+from torch_accy.runtime.cuda import CudaDevice
+from torch_accy.runtime.executor import Executor
+
+Stage = Callable[..., AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The stages that compile one FX graph."""
+
+    gm: GraphModule
+    device: torch.device
+    options: Options
+
+    @contextmanager
+    def __call__(self, stage: str, replay: str = "plan()") -> Iterator[None]:
+        """Runs a stage. `replay` is the call of a `Replay` method that repeats it."""
+        try:
+            yield
+        except AccyError:
+            raise
+        except Exception as fault:
+            cause = f"{type(fault).__name__}: {fault}"
+            message = f"internal error in the stage {stage!r} ({cause}). {self._advice(replay)}"
+            raise InternalError(message, _origin_at(fault)) from fault
+
+    def _advice(self, replay: str) -> str:
+        try:
+            text = script(self.gm, self.device, self.options, replay)
+            path = Path(tempfile.mkdtemp(prefix="torch_accy_"), "reproduce.py")
+            path.write_text(text, encoding="utf-8")
+        except Exception as failure:  # it must not hide the fault
+            return f"Please report it. No script could be written to reproduce it: {failure}"
+        return f"Please report it, with the script that reproduces it: {path}"
+
+
+def unguarded(stage: str, replay: str = "") -> AbstractContextManager[None]:
+    """For a plan with no FX graph behind it, whose faults stay as they are."""
+    return nullcontext()
+
+
+def built_in(stage: Stage, choose: Chooser, executor: Executor, number: int) -> Chooser:
+    """Variants are built on first use. This makes that a stage, Triton's compiler included."""
+
+    def build(aligned: bool, sizes: tuple[int, ...]) -> Launch:
+        with stage("kernel", f"kernel({number}, {aligned}, {sizes})"):
+            launch = choose(aligned, sizes)
+            if isinstance(executor, CudaDevice) and launch.blocks:
+                major, minor = torch.cuda.get_device_capability(executor.index)
+                cubin.build(launch.source, 10 * major + minor)
+        return launch
+
+    return build
+
+
+def _origin_at(fault: Exception) -> Origin | None:
+    """The origin of the node, step or kernel that the innermost frame was working on."""
+    for frame, _ in reversed(list(traceback.walk_tb(fault.__traceback__))):
+        for local in frame.f_locals.values():
+            origin = getattr(local, "__dict__", {}).get("origin", local)
+            if isinstance(origin, Origin) and origin.file:
+                return origin
+    return None

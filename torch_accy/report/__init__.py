@@ -1,0 +1,1 @@
+"""`explain`: the plans of a call, as a table and as a dict."""

@@ -1,0 +1,145 @@
+"""Follows a call through Dynamo and AOTAutograd, and plans each graph that it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd.graph import GradientEdge
+
+from torch_accy import pipeline, torch_private
+from torch_accy.autograd import Role, differentiate
+from torch_accy.devices import device_of
+from torch_accy.failures import Stages
+from torch_accy.options import Options
+from torch_accy.report.isolation import compiled_once
+from torch_accy.report.journal import Journal, undoing
+from torch_accy.report.model import GraphReport
+from torch_accy.report.peak import Ledger
+from torch_accy.report.report import Report
+from torch_accy.report.steps import Steps, sizes_of
+from torch_accy.target import TARGETS, Target, find_target
+
+
+def explain(
+    fn: Callable[..., Any], *, backward: bool = False, dynamic: bool | None = None, **options: Any
+) -> Callable[..., Report]:
+    """A function that takes `fn`'s arguments and reports what the compiled `fn` would launch.
+
+    With `backward`, that includes the gradients of every output. `dynamic` is as for
+    `torch.compile`, and `options` are the backend's. With no GPU, the target "auto" is the H100.
+
+    No kernel runs. The graphs run op by op, so that Python code between them sees true values,
+    and then their effects on tensors, gradients and random state are undone. Meta and fake
+    tensors take no memory. PyTorch picks some ops by device: it fuses no attention on meta.
+    """
+    parsed = Options.parse(options=options)
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        given = torch_private.tree_leaves((fn, getattr(fn, "__self__", None), args, kwargs))
+        modules = [x for x in given if isinstance(x, nn.Module)]
+        given += [x for module in modules for x in (*module.parameters(), *module.buffers())]
+        modes = (x.fake_mode for x in given if isinstance(x, torch_private.FakeTensor))
+        with undoing(modules) as journal, next(modes, contextlib.nullcontext()):
+            journal.watch(given)
+            recorder, start = _Recorder(parsed, journal), torch_private.next_autograd_number()
+            with compiled_once(fn, recorder, dynamic) as compiled:
+                outputs = compiled(*args, **kwargs)
+                if backward:
+                    _run_backward(outputs, start)
+        return recorder.report()
+
+    return report
+
+
+class _Recorder:
+    """A backend that plans each graph, and takes note each time that one runs."""
+
+    def __init__(self, options: Options, journal: Journal) -> None:
+        self._options, self._journal = options, journal
+        self._target = _target(options, torch.device("cpu"))
+        self._graphs: list[GraphReport] = []
+        self._ledger = Ledger()
+        self._seconds = 0.0
+
+    def report(self) -> Report:
+        return Report(self._target.name, tuple(self._graphs), self._ledger.peak, self._seconds)
+
+    def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        device = device_of(gm, inputs)
+        options = replace(self._options, target=_target(self._options, device))
+        if device.type == "cuda":
+            self._target = _target(options, device)
+
+        def plan(graph: fx.GraphModule, role: Role, names: Sequence[str]) -> Any:
+            return self._timed(self._plan, Stages(graph, device, options), role, names)
+
+        compiled, _ = self._timed(differentiate, gm, inputs, device, options, plan)
+
+        def run(*args: Any) -> Any:
+            self._journal.watch(args)
+            return compiled(*args)
+
+        return run
+
+    def _plan(self, stages: Stages, role: Role, names: Sequence[str]) -> Any:
+        plan = pipeline.make_plan(stages.gm, stages.device, stages.options, names)
+        steps = Steps(plan, stages)
+
+        def run(args: list[Any]) -> Any:
+            sizes = sizes_of(plan, args)
+            self._graphs.append(GraphReport(role, tuple(steps.launched(args, sizes))))
+            return self._ledger.run(plan, sizes, _op_by_op(stages.gm), args)
+
+        return run
+
+    def _timed(self, work: Callable[..., Any], *args: Any) -> Any:
+        before, started = self._seconds, time.perf_counter()
+        result = work(*args)
+        self._seconds = before + time.perf_counter() - started  # timings within it count once
+        return result
+
+
+def _op_by_op(gm: fx.GraphModule) -> Callable[[list[Any]], Any]:
+    interpreter = fx.Interpreter(gm)
+    interpreter.extra_traceback = False
+
+    def run(args: list[Any]) -> Any:
+        try:
+            return interpreter.boxed_run(args)
+        finally:
+            interpreter.env.clear()
+
+    return run
+
+
+def _target(options: Options, device: torch.device) -> Target:
+    found = find_target(options.target, device)
+    return TARGETS["h100"] if found.interpreter else found
+
+
+def _run_backward(outputs: object, start: int) -> None:
+    """Differentiates as far as the call's inputs: leaves, and nodes made before `start`."""
+    leaves = torch_private.tree_leaves(outputs)
+    roots = [x for x in leaves if isinstance(x, Tensor) and x.grad_fn is not None]
+    pending, seen = [(x.grad_fn, x.output_nr) for x in roots], set()
+    inputs, has_history = [], False
+    while pending:
+        node, number = edge = pending.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        is_earlier = torch_private.autograd_number(node) < start
+        has_history |= is_earlier
+        if is_earlier or not node.next_functions:
+            inputs.append(GradientEdge(node, number))
+        else:
+            pending += node.next_functions
+    if inputs:
+        seeds = [torch.ones_like(x) for x in roots]
+        torch.autograd.grad(roots, inputs, seeds, retain_graph=has_history, allow_unused=True)

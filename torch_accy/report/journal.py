@@ -1,0 +1,83 @@
+"""Undoes what a call does to tensors, gradients and random state."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torch_accy import torch_private
+
+# These update running statistics, though their schemas do not say so.
+_UNMARKED_WRITES = ("running_mean", "running_var")
+
+
+class Journal(torch_private.TorchDispatchMode):
+    """Copies each storage before the first write to it, in a graph or between graphs."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._states = WeakIdKeyDictionary()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # else Dynamo compiles nothing under this mode
+
+    def watch(self, tree: object) -> None:
+        """Notes the version and the gradient of each tensor, the first time that it is seen."""
+        for x in torch_private.tree_leaves(tree):
+            if isinstance(x, Tensor) and not x.is_inference() and x not in self._states:
+                self._states[x] = torch_private.version_of(x), x.grad if x.is_leaf else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, torch_private.OpOverload):
+            for position, formal in enumerate(torch_private.schema_of(func).arguments):
+                if formal.is_write or formal.name in _UNMARKED_WRITES:
+                    self._copy(args[position] if position < len(args) else kwargs.get(formal.name))
+        return func(*args, **kwargs)
+
+    def _copy(self, tree: object) -> None:
+        self.watch(tree)
+        for x in torch_private.tree_leaves(tree):
+            has_data = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
+            if has_data and (key := torch_private.storage_identity(x)) not in self._contents:
+                self._contents[key] = x.untyped_storage(), x.untyped_storage().clone()
+
+    def undo(self) -> None:
+        for storage, before in self._contents.values():
+            storage[: before.nbytes()].copy_(before)
+        for x, (version, grad) in self._states.items():
+            torch_private.restore_version(x, version)
+            if x.is_leaf and x.grad is not grad:
+                x.grad = grad
+
+
+@contextmanager
+def undoing(modules: Iterable[nn.Module]) -> Iterator[Journal]:
+    """Afterwards all is as before, the buffers of `modules` included if they were replaced."""
+    journal, python_state = Journal(), random.getstate()
+    buffers = [
+        (owner, name, buffer)
+        for module in modules
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(gpus), journal:
+            yield journal
+    finally:
+        random.setstate(python_state)
+        with torch_private.outside_fake_mode():
+            journal.undo()
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)

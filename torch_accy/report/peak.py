@@ -1,0 +1,61 @@
+"""The most memory that a sequence of plans holds at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from torch_accy.ir.graph import Value
+from torch_accy.ir.sizes import Hints, hint
+from torch_accy.lowering.memory import Buffer
+from torch_accy.lowering.plan import Plan
+from torch_accy.report.steps import given_tensors
+
+
+class Ledger:
+    """Within a graph, memory follows the plan's lifetimes. What a graph returns stays on the
+    books for as long as the program keeps it, as autograd keeps saved tensors for backward."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._kept: dict[StorageWeakRef, int] = {}
+
+    def run(
+        self, plan: Plan, sizes: Hints, graph: Callable[[list[Any]], Any], args: list[Any]
+    ) -> Any:
+        """Returns `graph(args)`, which empties `args`, and books what `plan` would hold."""
+        self._kept = {storage: n for storage, n in self._kept.items() if not storage.expired()}
+        live = sum(self._kept.values())
+        given = {buffer: _storage(x) for buffer, x in given_tensors(plan, args).items()}
+        outputs = graph(args)
+
+        # A storage may come in as several buffers. It goes with the last of them.
+        freed = (buffer for lifetime in plan.lifetimes for buffer in lifetime.frees)
+        last = {given[buffer]: buffer for buffer in freed if buffer in given}
+        held = {buffer: self._kept.get(s, 0) for s, buffer in last.items() if s.expired()}
+        written = [*(step.writes for step in plan.steps), ()]
+        for writes, lifetime in zip(written, plan.lifetimes, strict=True):
+            results = (buffer for buffer in writes if buffer.source == "call" and not buffer.views)
+            new = {buffer: _bytes(buffer, sizes) for buffer in (*lifetime.allocates, *results)}
+            held |= new
+            live += sum(new.values())
+            self.peak = max(self.peak, live)
+            live -= sum(held.pop(buffer, 0) for buffer in lifetime.frees)
+
+        for value, output in zip(plan.graph.outputs, outputs, strict=True):
+            if isinstance(value, Value) and (n := held.pop(plan.places[value].buffer.memory, 0)):
+                self._kept[_storage(output)] = n
+        return outputs
+
+
+def _storage(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
+
+
+def _bytes(buffer: Buffer, sizes: Hints) -> int:
+    if buffer.type is None or not hint(buffer.whole.elements, sizes):
+        return 0
+    return hint(buffer.whole.end, sizes) * buffer.dtype.itemsize
