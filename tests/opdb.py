@@ -60,8 +60,8 @@ def database():
 class Sample:
     """One call of an op, as a function of its tensors."""
 
-    def __init__(self, op, sample):
-        self.op = op
+    def __init__(self, op, sample, dynamic=False):
+        self.op, self.dynamic = op, dynamic
         self.leaves, self.spec = tree_flatten((sample.input, sample.args, sample.kwargs))
         self.tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
 
@@ -93,6 +93,7 @@ class Sample:
             decompositions=table,
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
+            dynamic=self.dynamic,
         )
 
 
@@ -173,7 +174,7 @@ def check(sample, compiler):
     return verdict, detail, sorted(calls)
 
 
-def sweep_op(op, dtype, compiler, samples=None, seed=0):
+def sweep_op(op, dtype, compiler, samples=None, seed=0, dynamic=False):
     """Checks a seeded choice of an op's samples."""
     torch.manual_seed(seed)
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
@@ -181,7 +182,7 @@ def sweep_op(op, dtype, compiler, samples=None, seed=0):
     chosen = random.Random(seed).sample(made, min(samples or len(made), len(made)))
     counts, calls, failures = Counter(), set(), []
     for number, sample in chosen:
-        verdict, detail, left = check(Sample(op, sample), compiler)
+        verdict, detail, left = check(Sample(op, sample, dynamic), compiler)
         counts[verdict] += 1
         counts["no ATen compute"] += verdict == "ok" and not left
         calls.update(left)
@@ -205,6 +206,7 @@ def main():
     parser.add_argument("--ops", nargs="+", help="names, as the log spells them (default: all)")
     parser.add_argument("--samples", type=int, help="for each op and dtype (default: all)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--shard", default="0/1")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--log", type=Path)
@@ -227,7 +229,8 @@ def main():
     ]
     while jobs and time.monotonic() < deadline:
         op, dtype = jobs.pop(0)
-        found = sweep_op(op, getattr(torch, dtype), compiler, options.samples, options.seed)
+        choice = (options.samples, options.seed, options.dynamic)
+        found = sweep_op(op, getattr(torch, dtype), compiler, *choice)
         record = records[op.full_name, dtype] = {"op": op.full_name, "dtype": dtype, **found}
         for failure in record["failures"][:2]:
             print(f"{op.full_name} {dtype} {failure}", flush=True)

@@ -9,15 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
-from torch_accy.aten import calls
+from torch_accy.aten import calls, traced
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
 from torch_accy.aten.origins import op_name, origin_of
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
-from torch_accy.aten.storage import Buffer, Storage, Tracked
+from torch_accy.aten.storage import Storage, Tracked
 from torch_accy.errors import UnsupportedOperation
 from torch_accy.ir import ops
-from torch_accy.ir.dtypes import STORED
 from torch_accy.ir.graph import Graph, Type, Value
 from torch_accy.ir.sizes import Size, normal
 from torch_accy.ir.symbols import leaves
@@ -43,17 +42,17 @@ class _Importer:
         self.g = AtenBuilder(device)
         self.host = HostScalars(self.g)
         self.storage = Storage(self.g)
-        self.escaping = _escaping(gm.graph)
+        self.escaping = traced.escaping(gm.graph)
         # What each node gave: a tracked tensor, a host scalar, another object, or a list of these.
         self.env: dict[fx.Node, Any] = {}
-        self.items: dict[Value, Value] = {}
+        self.items: dict[Value, Value] = {}  # 0-d CPU tensors, as kernels see them
 
     def run(self, names: Sequence[str]) -> Graph:
         nodes = list(self.gm.graph.nodes)
         inputs = self._inputs([node for node in nodes if node.op == "placeholder"], names)
         for node in nodes:
             if node.op == "get_attr":
-                self.env[node] = self._captured(operator.attrgetter(node.target)(self.gm))
+                self.env[node] = self._captured(traced.attribute(node))
             elif node.op == "call_function":
                 self.g.origin = origin_of(node, self.g.origin)
                 self.env[node] = self._apply(node)
@@ -66,21 +65,11 @@ class _Importer:
     # Traced values
 
     def _type(self, example: object) -> Type | None:
-        if not isinstance(example, Tensor) or self._obstacle(example):
+        if not isinstance(example, Tensor) or traced.obstacle(example, self.device):
             return None
         return Type(
             example.dtype, self.host.shape(example.shape), self.host.shape(example.stride())
         )
-
-    def _obstacle(self, x: Tensor) -> str:
-        """Why kernels cannot handle this tensor, if they cannot."""
-        if x.device.type != self.device.type or (x.device.index or 0) != (self.device.index or 0):
-            return f"a tensor is on {x.device}"
-        if x.layout != torch.strided or x.is_nested:
-            return "a tensor is not strided"
-        if x.dtype not in STORED:
-            return f"kernels do not handle {x.dtype}"
-        return "a tensor is lazily negated" if x.is_neg() else ""
 
     def _offset(self, example: Any, type_: Type | None) -> Size:
         return self.host.shape([example.storage_offset()])[0] if type_ else 0
@@ -154,7 +143,7 @@ class _Importer:
         if target is operator.getitem and isinstance(whole := self._resolved(node.args[0]), list):
             return whole[node.args[1]]  # type: ignore[index]
         if isinstance(example, SCALARS):
-            if _reads_data(node):
+            if traced.reads_data(node):
                 return self._call(node, self._kind(node))
             is_known = self.host.is_known(self.host.expr(example))
             return example if is_known else self._call(node, "host")
@@ -162,6 +151,8 @@ class _Importer:
             return None  # it held while tracing, and guards keep it so
         if target is aten.copy_.default and (done := self._write(*self._resolved(node.args[:2]))):
             return done
+        if (number := traced.repeated_literal(node)) is not None:
+            return self._literal(node, number)
         try:
             return self._by_rule(node)
         except LeaveToLibrary:
@@ -170,11 +161,21 @@ class _Importer:
         except Decline as declined:
             return self._call(node, self._kind(node), str(declined))
 
+    def _literal(self, node: fx.Node, number: bool | int | float) -> Any:
+        example = node.meta["val"]
+        x = self.g.constant(number, example.dtype, self.host.shape(example.shape))
+        if type_ := self._type(example):
+            return self._track(node, x, type_, 0)
+        tensor = self._call(node, self._kind(node))
+        self.items[tensor.value] = x
+        return tensor
+
     def _by_rule(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
         examples = example if isinstance(example, (list, tuple)) else [example]
-        for x in (*examples, *(x for x in _operands(node) if not _is_host_scalar(x))):
-            if isinstance(x, Tensor) and (obstacle := self._obstacle(x)):
+        operands = (x for x in traced.tensor_operands(node) if not traced.is_host_scalar(x))
+        for x in (*examples, *operands):
+            if isinstance(x, Tensor) and (obstacle := traced.obstacle(x, self.device)):
                 raise Decline(obstacle)
         if not all(self.host.is_known(self.host.expr(x)) for x, _ in self._sources(example)):
             raise LeaveToLibrary  # the size of its result depends on data
@@ -182,7 +183,7 @@ class _Importer:
             return self._as_strided(node)
         if target is aten.as_strided_scatter.default:
             base = self._resolved(node.args[0])
-            if base.offset != 0 or _is_foreign(base.buffer):
+            if base.offset != 0 or base.buffer.is_foreign:
                 raise Decline("its operand may not begin its storage")
         if (rule := find_rule(target)) is None:
             raise Decline("it has no rule")
@@ -195,14 +196,14 @@ class _Importer:
         if not any(types):
             raise Decline("it returns no tensor")
         for operand in node.all_input_nodes:
-            x, traced = self.env[operand], operand.meta.get("val")
-            if _is_host_scalar(traced) and x.type is None and x.value not in self.items:
-                self.items[x.value] = self.host.item(x.value, operand.meta["val"].dtype)
+            x = self.env[operand]
+            if isinstance(x, Tracked) and x.type is None and x.value not in self.items:
+                self.items[x.value] = self.host.item(x.value, traced.example_of(operand).dtype)
         args, kwargs = self._resolved((node.args, node.kwargs), self._for_kernels)
         values = self.g.run(rule, types, *args, **kwargs)
         results = [
-            x and self._track(node, x, type_, self._offset(traced, type_))
-            for x, type_, traced in zip(values, types, examples, strict=True)
+            x and self._track(node, x, type_, self._offset(tensor, type_))
+            for x, type_, tensor in zip(values, types, examples, strict=True)
         ]
         return results if examples is example else results[0]
 
@@ -225,7 +226,7 @@ class _Importer:
     def _as_strided(self, node: fx.Node) -> Tracked:
         source, _, _, *given = self._resolved(node.args)
         buffer, example = source.buffer, node.meta["val"]
-        if given and given[0] is not None and _is_foreign(buffer):
+        if given and given[0] is not None and buffer.is_foreign:
             raise LeaveToLibrary
         type_ = self._type(example)
         offset = self._offset(example, type_)
@@ -234,8 +235,8 @@ class _Importer:
     # Calls
 
     def _kind(self, node: fx.Node) -> Literal["library", "fallback", "host"]:
-        tensors = [x for x in leaves((node.meta.get("val"), _operands(node))) if _is_tensor(x)]
-        devices = {x.device for x in tensors}
+        tensors = (*leaves(node.meta.get("val")), *traced.tensor_operands(node))
+        devices = {x.device for x in tensors if isinstance(x, Tensor)}
         if self.device.type != "cpu" and all(device.type == "cpu" for device in devices):
             return "host"
         name = op_name(node.target)
@@ -247,7 +248,7 @@ class _Importer:
         return calls.kind_of(node.target)
 
     def _sources(self, example: Any) -> Iterator[tuple[Any, Any]]:
-        for path, leaf in _with_paths(example):
+        for path, leaf in traced.with_paths(example):
             yield from self.host.sources(leaf, path)
 
     def _call(
@@ -268,8 +269,14 @@ class _Importer:
             return ops.Operand(operands.setdefault(self.storage.in_memory(tensor), len(operands)))
 
         args, kwargs = self._resolved((node.args, node.kwargs), operand)
-        claimed = self.host.claim(self._sources(example))
-        wanted = {path: x for path, x in _with_paths(example) if _is_used(node, path, x)}
+        effect = calls.effect_of(target)
+        if mutates := effect == "barrier" and any(x.type for x in operands):
+            self.storage.store_all()
+        is_data = bool(node.meta.get("unbacked_bindings"))
+        claimed = self.host.claim(self._sources(example), is_data=is_data)
+        wanted = {
+            path: x for path, x in traced.with_paths(example) if traced.is_used(node, path, x)
+        }
         call = ops.Call(
             target,
             op_name(target),
@@ -278,14 +285,14 @@ class _Importer:
             kwargs,
             paths=tuple(wanted),
             binds=tuple((symbol, read) for symbol, read, _ in claimed),
-            effect=calls.effect_of(target),
+            effect=effect,
             aliases=calls.may_alias(target),
             reason=reason,
         )
         values = self.g.add_node(call, operands, map(self._type, wanted.values())).results
-        self.host.solve((symbol, x) for symbol, _, x in claimed)
-        if call.effect == "barrier":
-            self._reread(self._resolved((node.args, node.kwargs)))
+        self.host.solve([(symbol, x) for symbol, _, x in claimed], is_data=is_data)
+        if mutates:
+            self._resolved((node.args, node.kwargs), self.storage.read_again)
         held = dict(zip(wanted, map(self._held, values, wanted.values()), strict=True))
 
         def rebuilt(x: Any, path: Path) -> Any:
@@ -294,72 +301,3 @@ class _Importer:
             return held.get(path, x if isinstance(x, SCALARS) else None)
 
         return rebuilt(example, ())
-
-    def _reread(self, arguments: object) -> None:
-        """After a call that mutates, its operands' buffers are new values."""
-        for buffer in dict.fromkeys(x.buffer for x in leaves(arguments) if isinstance(x, Tracked)):
-            if (old := buffer.memory) is not None:
-                args = (ops.Operand(0),)
-                call = ops.Call(same, "reread", "host", args, {}, ((),), (), "ordered", True)
-                buffer.memory = self.g.add_node(call, [old], [old.type], old.name).result
-                buffer.version += 1
-
-
-def _is_foreign(buffer: Buffer) -> bool:
-    """Is it in a storage whose start is known only when the graph runs?"""
-    op = buffer.memory and buffer.memory.node.op
-    return op.aliases if isinstance(op, ops.Call) else isinstance(op, (ops.Input, ops.Write))
-
-
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, Tensor)
-
-
-def _is_host_scalar(x: object) -> bool:
-    return isinstance(x, Tensor) and x.device.type == "cpu" and x.dim() == 0 and x.dtype in STORED
-
-
-def _operands(node: fx.Node) -> list[Any]:
-    """What the node's operands were while tracing."""
-    return list(leaves([operand.meta.get("val") for operand in node.all_input_nodes]))
-
-
-def _reads_data(node: fx.Node) -> bool:
-    """Does this node, which gives a scalar, need more of a tensor than its metadata?"""
-    name = op_name(node.target)
-    return any(map(_is_tensor, _operands(node))) and not name.startswith(("aten.sym_", "aten.is_"))
-
-
-def _with_paths(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, (list, tuple)):
-        for i, branch in enumerate(tree):
-            yield from _with_paths(branch, (*path, i))
-    else:
-        yield path, tree
-
-
-def _is_used(node: fx.Node, path: Path, example: object) -> bool:
-    """Is this part of a call's result an object that a later node takes?"""
-    if isinstance(example, SCALARS) or (example is None and (path or "val" in node.meta)):
-        return False
-    if not path:
-        return example is not None or bool(node.users)
-    return any(
-        user.target is not operator.getitem or user.args[1] == path[0] for user in node.users
-    )
-
-
-def _escaping(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage an output, or a call that mutates, may reach."""
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        target = node.target
-        if target is aten.copy_.default:
-            found.update(node.all_input_nodes[:1])
-        elif (
-            node.op == "output"
-            or calls.effect_of(target) == "barrier"
-            or (node in found and calls.may_alias(target))
-        ):
-            found.update(node.all_input_nodes)
-    return found

@@ -22,7 +22,7 @@ from torch_accy.torch_private import core_aten_decompositions, get_decomposition
 
 # Beyond those of core ATen.
 _ALSO = """
-    elu hardtanh leaky_relu rrelu_with_noise_backward rrelu_with_noise_functional ldexp dist
+    elu hardtanh leaky_relu rrelu_with_noise_backward ldexp dist
     narrow_copy as_strided_copy tril_indices triu_indices grid_sampler_2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d

@@ -31,7 +31,7 @@ class Read:
     """Finds a number in what a call returns."""
 
     path: Path = ()
-    part: Literal["value", "size", "stride", "storage_offset"] = "value"
+    part: Literal["value", "size", "stride"] = "value"
     dims: tuple[int, ...] = ()
 
     def __call__(self, returned: Any) -> Any:
@@ -41,6 +41,11 @@ class Read:
 
 def same(x: Any) -> Any:
     return x
+
+
+def expect(found: object, promised: object) -> None:
+    if found != promised:
+        raise RuntimeError(f"a value read from data is {found}, but was checked to be {promised}")
 
 
 class HostScalars:
@@ -97,17 +102,29 @@ class HostScalars:
         self._g.add_node(call, operands, ())
         self.bound.update(symbol for symbol, _ in binds)
 
-    def claim(self, sources: Iterable[tuple[Any, Read]]) -> list[tuple[sympy.Symbol, Read, Any]]:
-        """Symbols for those of the scalars that tell something new. `solve` must follow."""
+    def claim(
+        self, sources: Iterable[tuple[Any, Read]], *, is_data: bool = False
+    ) -> list[tuple[sympy.Symbol, Read, Any]]:
+        """Symbols for those of the scalars that tell something new. `solve` must follow.
+
+        Where they come from data, one that looks known was only promised to be, and is checked.
+        """
+        sources = sorted(sources, key=lambda source: not source[0].node.expr.is_Symbol)
+        promised = [
+            is_data and read.part != "stride" and self.is_known(self.expr(x)) for x, read in sources
+        ]
         claimed = []
-        for x, read in sorted(sources, key=lambda source: not source[0].node.expr.is_Symbol):
-            if not self.is_known(expr := self.expr(x)):
-                symbol = expr if expr.is_Symbol else self.fresh(integer=True)
+        for (x, read), is_promised in zip(sources, promised, strict=True):
+            if is_promised or not self.is_known(expr := self.expr(x)):
+                is_bare = not is_promised and expr.is_Symbol
+                symbol = expr if is_bare else self.fresh(integer=True)
                 self.bound.add(symbol)
                 claimed.append((symbol, read, x))
         return claimed
 
-    def solve(self, equations: Iterable[tuple[sympy.Symbol, Any]]) -> None:
+    def solve(
+        self, equations: Iterable[tuple[sympy.Symbol, Any]], *, is_data: bool = False
+    ) -> None:
         """Given symbols that hold the values of compound scalars, binds what is inside these."""
         pending = list(equations)
         while pending:
@@ -116,6 +133,11 @@ class HostScalars:
             if isinstance(x, torch.SymInt) and x.node.hint is not None:
                 self.hints[holder] = int(x.node.hint)
             if self.is_known(expr := self.expr(x)):
+                if is_data and expr != holder:
+                    check = ops.Call(
+                        expect, "expect", "host", (holder, expr), {}, (), (), "ordered"
+                    )
+                    self._g.add_node(check, (), ())
                 continue
             if isinstance(x, torch.SymBool):  # traced as `unknown == 1`
                 self.call(int, [holder], [(*expr.free_symbols, Read())])
@@ -125,9 +147,8 @@ class HostScalars:
                 *(expr.free_symbols - self.bound), as_Add=False
             )
             if not unknown.is_Symbol:  # its symbols never arrive apart, so it becomes one
-                self._renamed.append(
-                    (unknown, unknown := self.fresh(integer=True, nonnegative=True))
-                )
+                compound, unknown = unknown, self.fresh(integer=True, nonnegative=True)
+                self._renamed.append((compound, unknown))
             value = floor_div(holder - offset, normal(scale))
             self.call(int, [value], [(unknown, Read())])
             if symbols_of([value]) <= self.hints.keys():

@@ -134,6 +134,23 @@ def constant_pad(g: AtenBuilder, x: Value, pads: Sequence[Size], value: Arg = 0)
     return g.pad(x, low, g.cast(value, g.result))
 
 
+@rule(aten.replication_pad1d_backward, aten.replication_pad2d_backward)
+@rule(aten.replication_pad3d_backward)
+def replication_pad_backward(g: AtenBuilder, grad: Value, x: Value, pads: Sequence[Size]) -> Value:
+    """Each edge gets the sum of the padding beyond it."""
+    grad = g.widen(grad)
+    for dim, before in zip(reversed(range(x.rank)), pads[::2], strict=False):
+        size, padded = x.shape[dim], grad.shape[dim]
+        zeros = g.constant(0, grad.dtype, resized(grad.shape, dim, size))
+        total = g.pad(grad, resized([0] * x.rank, dim, -before), zeros)
+        first, last = (smaller(larger(at, 0), padded) for at in (before, before + size))
+        for edge, start, stop in ((0, 0, first), (size - 1, last, padded)):
+            beyond = g.fold("sum", g.slice(grad, dim, start, stop - start), [dim])
+            total = g.add(total, g.pad(beyond, resized([0] * x.rank, dim, edge), zeros))
+        grad = total
+    return grad
+
+
 @rule(aten.repeat)
 def repeat(g: AtenBuilder, x: Value, repeats: Sequence[Size]) -> Value:
     sizes = (*[1] * (len(repeats) - x.rank), *x.shape)

@@ -72,7 +72,8 @@ _register(
             *(ew.SINH, ew.COSH, ew.TANH, ew.ASINH, ew.ACOSH, ew.ATANH),
         )
     }
-    | {"special_erfcx": ew.ERFCX, "i0": ew.BESSEL_I0, "special_i1": ew.BESSEL_I1}
+    | {"special_erfcx": ew.ERFCX, "i0 special_modified_bessel_i0": ew.BESSEL_I0}
+    | {"special_i1 special_modified_bessel_i1": ew.BESSEL_I1}
     | {"bitwise_not": ew.NOT, "bitwise_and": ew.AND, "bitwise_or": ew.OR, "bitwise_xor": ew.XOR}
 )
 _register({"fmod": ew.FMOD, "remainder": ew.REMAINDER, "copysign": ew.COPYSIGN}, exact=True)
@@ -246,6 +247,11 @@ def signbit(g: AtenBuilder, x: Value) -> Value:
     if x.dtype.is_floating_point:
         x = g.apply(ew.COPYSIGN, 1, x)
     return g.apply(ew.LT, g.convert(x, torch.int8) if x.dtype == torch.bool else x, 0)
+
+
+@pointwise(aten.angle, exact=True)
+def angle(g: AtenBuilder, x: Value) -> Value:
+    return g.select(g.isnan(x), x, g.select(g.apply(ew.LT, x, 0), math.pi, g.constant(0, x.dtype)))
 
 
 @pointwise(aten.isnan, compares=True)

@@ -13,6 +13,7 @@ from torch_accy.aten.registry import aten, prims, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Arg
+from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.graph import Value
 
 Extreme = Literal["max", "min"]
@@ -79,7 +80,9 @@ rule(aten.std.correction)(lambda g, *args, **kwargs: std_mean(g, *args, **kwargs
 def vector_norm(
     g: AtenBuilder, x: Value, order: Any = 2, dims: Dims = None, *_: object, **__: object
 ) -> Value:
-    x, axes = g.promote(x, g.result.dtype), axes_of(x, dims)
+    if x.dtype != computed_as(g.result.dtype):
+        x = g.promote(x, g.result.dtype)
+    axes = axes_of(x, dims)
     size = g.apply(ew.ABS, x)
     if order == 0:
         return g.fold("sum", g.convert(g.apply(ew.NE, x, 0), x.dtype), axes)
@@ -90,6 +93,30 @@ def vector_norm(
     if order in (math.inf, -math.inf):
         return g.fold("max" if order > 0 else "min", size, axes)
     return g.apply(ew.POW, g.fold("sum", g.apply(ew.POW, size, order), axes), 1 / order)
+
+
+@rule(aten._cdist_forward)
+def distances(g: AtenBuilder, x: Value, y: Value, order: float, mode: object = None) -> Value:
+    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
+    columns = g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:]))
+    if x.shape[-1] == 0:
+        return g.cast(0, g.result)
+    return vector_norm(g, g.sub(rows, columns), order, -1)
+
+
+@rule(aten._pdist_forward)
+def distances_within(g: AtenBuilder, x: Value, order: float = 2.0) -> Value:
+    """Counted from the last pair, the pairs fill a triangle, whose row is found by a root."""
+    (pairs,), (n, width) = g.result.shape, x.shape
+    if width == 0:
+        return g.cast(0, g.result)
+    number = g.sub(pairs - 1, g.iota([pairs, width], 0))
+    root = g.apply(ew.SQRT, g.convert(g.add(g.mul(number, 8), 1), torch.float64))
+    row = g.convert(g.mul(g.sub(root, 1), 0.5), torch.int64)
+    column = g.sub(number, g.apply(ew.SHIFT_RIGHT, g.mul(row, g.add(row, 1)), 1))
+    along = g.iota([pairs, width], 1)
+    a, b = (g.gather(g.widen(x), [at, along]) for at in (g.sub(n - 2, row), g.sub(n - 1, column)))
+    return vector_norm(g, g.sub(a, b), order, -1)
 
 
 def comparable(g: AtenBuilder, x: Value) -> Value:

@@ -11,6 +11,7 @@ from torch_accy.aten.builder import AtenBuilder, resized
 from torch_accy.aten.indexing import advanced_indices, along_one_dim, at_least_1d, rows_at
 from torch_accy.aten.pointwise import mul
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
+from torch_accy.aten.segments import sum_by_index
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Arg
@@ -169,6 +170,9 @@ def embedding_backward(
         ones = g.constant(1, torch.int32, index.shape)
         counts = _put(g, g.constant(0, torch.int32, [rows]), [index], ones, "sum")
         grad = g.div(grad, g.along(g.convert(g.gather(counts, [index]), grad.dtype), 0, 2))
+    in_order = table.dtype != g.result.dtype or torch.are_deterministic_algorithms_enabled()
+    if in_order and index.numel != 0:
+        return sum_by_index(g, index, grad, g.result, padding)
     indices = rows_at(g, table.shape, 0, index)
     mask = None if padding == -1 else g.apply(ew.NE, indices[0], padding)
     return _put(g, table, indices, grad, "sum", mask)
@@ -199,6 +203,26 @@ def index_put(
     indices = advanced_indices(g, base.shape, given)
     updates = g.expand(values, indices[0].shape)
     return _put(g, base, indices, updates, "sum" if accumulate else None)
+
+
+@rule(aten.put)
+def put(
+    g: AtenBuilder, base: Value, index: Value, source: Value, accumulate: bool = False
+) -> Value:
+    flat, index, source = (g.reshape(x, [x.numel]) for x in (base, index, source))
+    return g.reshape(index_put(g, flat, [index], source, accumulate), base.shape)
+
+
+@rule(aten.masked_scatter)
+def masked_scatter(g: AtenBuilder, base: Value, mask: Value, source: Value) -> Value:
+    """The selected places take the source's elements in turn, so this is a read."""
+    shape = g.result.shape
+    if source.numel == 0:
+        raise Decline("it must refuse any mask that selects something")
+    base, mask = g.expand(base, shape), g.convert(g.expand(mask, shape), torch.bool)
+    taken = g.scan("sum", g.convert(g.reshape(mask, [mask.numel]), torch.int64), 0)
+    at = g.select(mask, g.sub(g.reshape(taken, shape), 1), 0)
+    return g.select(mask, g.gather(g.reshape(source, [source.numel]), [at]), base)
 
 
 @rule(aten.as_strided_scatter)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from torch_accy.aten.host import same
 from torch_accy.errors import Origin
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
@@ -26,7 +27,13 @@ class Buffer:
     origin: Origin
     escapes: bool  # can the caller, or a call that mutates, reach it?
     memory: Value | None = None  # a computed buffer is stored when it is first needed
-    version: int = 0  # how often a call has mutated it
+    version: int = 0  # how often a call may have mutated what it was computed from
+
+    @property
+    def is_foreign(self) -> bool:
+        """Is it in a storage whose start is known only when the graph runs?"""
+        op = self.memory and self.memory.node.op
+        return op.aliases if isinstance(op, ops.Call) else isinstance(op, (ops.Input, ops.Write))
 
 
 @dataclass(eq=False)
@@ -44,6 +51,7 @@ class Storage:
     def __init__(self, g: Builder) -> None:
         self._g = g
         self._identities = itertools.count()
+        self._recent: list[Buffer] = []  # allocated since the last call that mutates
         self._at_start: dict[Value, Tracked] = {}  # values that begin a buffer already in memory
 
     def allocate(
@@ -56,6 +64,7 @@ class Storage:
         memory: Value | None = None,
     ) -> Tracked:
         buffer = Buffer(value, type_, offset, self._g.origin, escapes, memory)
+        self._recent.append(buffer)
         return self.alias(value, type_, offset, buffer)
 
     def alias(self, value: Value, type_: Type | None, offset: Size, buffer: Buffer) -> Tracked:
@@ -83,12 +92,30 @@ class Storage:
             base, offset = base.node.operands[0], offset + base.node.op.offset
         return self._g.view(base, type_.shape, type_.strides or (), offset)
 
+    def store_all(self) -> None:
+        """Before a call that mutates, no value may be left to be computed later."""
+        self._at_start.clear()
+        for buffer in self._recent:
+            if buffer.memory is None and not _overlaps(buffer.type):
+                buffer.memory = self._store(buffer)
+                buffer.version += 1
+        self._recent.clear()
+
+    def read_again(self, tensor: Tracked) -> None:
+        """After a call that mutates, each operand's buffer is a new value."""
+        buffer = tensor.buffer
+        if (old := buffer.memory) is not None and old.type is not None:
+            args = (ops.Operand(0),)
+            call = ops.Call(same, "reread", "host", args, {}, ((),), effect="ordered", aliases=True)
+            buffer.memory = self._g.add_node(call, [old], [old.type], old.name).result
+            buffer.version += 1
+
     def _store(self, buffer: Buffer) -> Value:
         assert buffer.type is not None and buffer.type.strides is not None
         source = self._at_start.get(buffer.contents)
         if (
             source is not None
-            and not (buffer.escapes or source.buffer.version)
+            and not buffer.escapes
             and _layout(source.type) == _layout(buffer.type)
         ):
             return self.in_memory(source)  # a copy that is only read

@@ -146,6 +146,9 @@ class Evaluation:
                 return _bits(xs[0])[_checked(xs[1:], xs[0].shape)].view(dtype)
             case ops.Scatter(combine):
                 return _scatter(combine, *xs)
+            case ops.SegmentSum():
+                bounds = zip(xs[1].tolist(), xs[2].tolist(), strict=True)
+                return torch.stack([xs[0][start:stop].sum(0) for start, stop in bounds]).to(dtype)
             case ops.Scan(kind, axis):
                 return _scan(kind, xs[0], axis)
             case ops.Store():

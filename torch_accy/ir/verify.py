@@ -257,6 +257,15 @@ def _reduce(op: ops.Reduce, operands: Values, results: Values) -> None:
 
 
 @_check.register
+def _segment_sum(op: ops.SegmentSum, operands: Values, results: Values) -> None:
+    (x, starts, stops), (y,) = operands, results
+    _combines("sum", x)
+    _same_shape(starts, stops)
+    _require(starts.dtype == stops.dtype == torch.int64, "its bounds are not int64")
+    _require(y.shape == (*starts.shape, *x.shape[1:]), "wrong result type")
+
+
+@_check.register
 def _scan(op: ops.Scan, operands: Values, results: Values) -> None:
     (x,), (y,) = operands, results
     _same_dtype(x, y)

@@ -1,0 +1,133 @@
+"""What the rules promise beyond equal values, and a seeded sample of PyTorch's op database."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests import opdb
+from tests.frontend.programs import calls, compiled_like_eager, found, graph_of
+from torch_accy.ir import ops
+from torch_accy.ir.evaluate import evaluate
+
+FAMILIES = """
+    add div.floor_rounding pow nextafter bitwise_right_shift clamp nn.functional.gelu var_mean
+    argmax cummax logcumsumexp cat roll unfold slice_scatter diagonal __getitem__ index_put index_add
+    scatter scatter_reduce.amax scatter_reduce.mean masked_scatter nn.functional.embedding
+    nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
+    nn.functional.pad.replicate nn.functional.batch_norm nn.functional.group_norm
+    nn.functional.nll_loss nn.functional.pdist cdist arange
+"""
+
+
+@pytest.mark.parametrize("name", FAMILIES.split())
+def test_op_database(name):
+    (op,) = [op for op in opdb.database() if op.full_name == name]
+    dtype = torch.float32 if op.supports_dtype(torch.float32, "cpu") else torch.int64
+    record = opdb.sweep_op(op, dtype, opdb.evaluator, samples=2)
+    assert not record["failures"]
+    assert record["counts"]["ok"]
+
+
+def softness(fn, *args):
+    return [op.soft for op in found(graph_of(fn, *args), ops.Convert)]
+
+
+def test_only_roundings_that_nobody_can_see_are_soft():
+    x = torch.randn(4).bfloat16()
+    assert softness(lambda x: F.silu(x).softmax(0), x) == [True] * 4
+    assert softness(lambda x: (x * 3).float(), x) == [True, True, False]
+    assert softness(lambda x: x * 3 > 1, x) == [True, True, False]
+    assert softness(lambda x: (x * 3).floor(), x) == [True, True, False, True]
+
+
+def test_scalars_are_narrowed_only_for_comparisons():
+    x = torch.randn(4).bfloat16()
+    (factor,) = found(graph_of(lambda x: x * 0.3, x), ops.Constant)
+    (bound,) = found(graph_of(lambda x: x < 0.3, x), ops.Constant)
+    assert factor.value == torch.tensor(0.3).item()
+    assert bound.value == torch.tensor(0.3).bfloat16().item()
+
+
+def test_float8_is_moved_and_cast():
+    def fn(x):
+        narrow = x.to(torch.float8_e4m3fn)
+        return torch.cat([narrow.t(), narrow])[torch.tensor([0, 5])].float()
+
+    x = torch.randn(3, 3)
+    assert torch.equal(evaluate(graph_of(fn, x, strict=True), [x])[0], fn(x))
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_a_scattered_extreme_keeps_nan(reduce):
+    def fn(base, index, source):
+        return base.scatter_reduce(0, index, source, reduce)
+
+    args = [
+        torch.tensor([0.5, math.nan, -1, -math.inf]),
+        torch.tensor([0, 0, 1, 2, 2, 3]),
+        torch.tensor([math.nan, 9, 3, -2, -0.5, -7]),
+    ]
+    (result,) = evaluate(graph_of(fn, *args, strict=True), args)
+    torch.testing.assert_close(result, fn(*args), equal_nan=True)
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_elementwise_scatter_still_checks_its_index(index):
+    args = [torch.zeros(2, 3), torch.tensor([[0], [index]])]
+    graph = graph_of(lambda x, at: x.scatter(1, at, 1.0), *args)
+    assert not found(graph, ops.Scatter)
+    with pytest.raises(IndexError):
+        evaluate(graph, args)
+
+
+def test_a_scatter_that_depends_on_order_is_atens_when_results_must_repeat():
+    def fn(x, index):
+        return x.index_add(0, index, x), index.index_add(0, index, index)
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        graph = graph_of(fn, torch.randn(3), torch.tensor([0, 0, 1]), strict=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls(graph) == [("library", "aten.index_add")]
+
+
+def test_foreach_ops_unroll():
+    def step(a, b, c, d):
+        torch._foreach_lerp_([a, b], [c, d], 0.25)
+        torch._foreach_addcdiv_([a, b], [c, d], torch._foreach_pow(2.0, [c, d]), [0.5, 2])
+        torch._foreach_mul_([c, d], torch._foreach_norm([a, b])[0])
+        return torch._foreach_sqrt(torch._foreach_abs([c, d]))
+
+    (graph,) = compiled_like_eager(step, [torch.randn(n) for n in (3, 5, 3, 5)])
+    assert not calls(graph)
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "variance"),
+    [
+        (torch.rand_like, 0.5, 1 / 12),
+        (lambda x: torch.rand_like(x, dtype=torch.float64), 0.5, 1 / 12),
+        (lambda x: torch.rand_like(x, dtype=torch.bfloat16), 0.5, 1 / 12),
+        (torch.randn_like, 0, 1),
+        (lambda x: torch.normal(x + 2, 0.5), 2, 0.25),
+        (lambda x: torch.randint_like(x, -1, 3), 0.5, 1.25),
+        (lambda x: torch.randint(2**40, x.shape) / 2**40, 0.5, 1 / 12),
+        (lambda x: torch.bernoulli(x + 0.25), 0.25, 3 / 16),
+        (lambda x: torch.native_dropout(x + 1, 0.2, True)[0], 1, 0.25),
+        (lambda x: torch.ops.aten.exponential(x, 2), 0.5, 0.25),
+        (lambda x: torch.ops.aten.geometric(x, 0.5), 2, 2),
+        (lambda x: torch.ops.aten.uniform(x, -1, 2), 0.5, 0.75),
+    ],
+)
+def test_draws_have_their_distributions(draw, mean, variance):
+    x = torch.zeros(40_000)
+    graph = graph_of(lambda x: (draw(x), draw(x)), x, strict=True)
+    assert calls(graph) == [("library", "aten.randint")]
+    torch.manual_seed(0)
+    draws = torch.stack(evaluate(graph, [x])).double()
+    assert draws.mean() == pytest.approx(mean, abs=0.02)
+    assert draws.var() == pytest.approx(variance, rel=0.04)
+    assert draws.corrcoef()[0, 1].abs() < 0.02
