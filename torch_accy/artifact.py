@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -29,9 +29,21 @@ class KernelSource:
 
 
 @dataclass(frozen=True)
+class Table:
+    """A kernel with a table takes one pointer, to int64 words, in place of one for each tensor."""
+
+    words: tuple[int, ...]  # these come first
+    offsets: tuple[int, ...]  # and then each tensor's address, plus this many bytes
+
+    def filled(self, addresses: Iterable[int]) -> list[int]:
+        return [*self.words, *map(sum, zip(addresses, self.offsets, strict=True))]
+
+
+@dataclass(frozen=True)
 class Launch:
     source: KernelSource
     blocks: int  # every grid is one-dimensional; 0 launches nothing
+    table: Table | None = None
 
 
 Chooser = Callable[[bool, tuple[int, ...]], Launch]

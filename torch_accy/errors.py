@@ -18,6 +18,11 @@ class Origin:
     def location(self) -> str:
         return f"{PurePath(self.file).name}:{self.line}" if self.file else "unknown"
 
+    @property
+    def word(self) -> str:
+        """The op as kernels and buffers are named after it: "layer_norm"."""
+        return self.op.rpartition(".")[2].strip("_").removeprefix("native_")
+
 
 class AccyError(Exception):
     """Base of every error that torch_accy raises."""

@@ -17,8 +17,7 @@ from torch_accy.fx_to_accy import import_graph
 from torch_accy.ir.printer import format_graph
 from torch_accy.ir.verify import verify
 from torch_accy.lowering.lower import lower
-from torch_accy.lowering.plan import Plan
-from torch_accy.lowering.template import Template, Variant
+from torch_accy.lowering.plan import AnyTemplate, Plan
 from torch_accy.lowering.verify import verify_plan
 from torch_accy.options import Options
 from torch_accy.passes import simplify
@@ -48,16 +47,16 @@ def make_plan(
     return plan
 
 
-def chooser(template: Template) -> Chooser:
+def chooser(template: AnyTemplate) -> Chooser:
     @functools.cache
-    def source(variant: Variant) -> KernelSource:
+    def source(variant: Any) -> KernelSource:
         emitted = emit_kernel(template.build(variant), fp_fusion=template.numerics != "eager")
         log.debug("%s", emitted.text)
         return emitted
 
     def choose(aligned: bool, sizes: tuple[int, ...]) -> Launch:
         variant, blocks = template.variant(aligned, sizes)
-        return Launch(source(variant), blocks)
+        return Launch(source(variant), blocks, template.table)
 
     return choose
 

@@ -164,6 +164,14 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class SegmentSum(Op):
+    """(x, starts, stops): `result[i] = x[starts[i]:stops[i]].sum(0)`, in the result's dtype.
+
+    The sum is taken in the dtype of `x`. The bounds are trusted to lie within `x`.
+    """
+
+
+@dataclass(frozen=True)
 class Scan(Op):
     """The running result along `axis`, each element included in its own."""
 

@@ -21,8 +21,15 @@ from torch_accy.kernel.ir import Function, TileShape, Var
 # A number beside a `Var` stands for a constant of its dtype.
 Arg: TypeAlias = "Var | bool | int | float"
 
-_INTEGER_FOLDS = {ew.ADD: operator.add, ew.SUB: operator.sub, ew.MUL: operator.mul}
-_RIGHT_IDENTITIES = {ew.ADD: 0, ew.SUB: 0, ew.MUL: 1, ew.TRUNC_DIVIDE: 1}
+_INTEGER_FOLDS: dict[Op, Callable[..., int]] = {
+    ew.ADD: operator.add,
+    ew.SUB: operator.sub,
+    ew.MUL: operator.mul,
+    ew.NEG: operator.neg,
+    ew.AND: operator.and_,
+    ew.MINIMUM: min,
+}
+_RIGHT_IDENTITIES: dict[Op, int] = {ew.ADD: 0, ew.SUB: 0, ew.MUL: 1, ew.TRUNC_DIVIDE: 1}
 
 
 def joint_shape(*shapes: TileShape) -> TileShape:
@@ -83,14 +90,14 @@ class KernelBuilder:
     def apply(self, op: ew.Elementwise, *args: Arg) -> Var:
         given = self._alike(args)
         dtype = given[0].dtype
-        if dtype in INTEGERS and op in _RIGHT_IDENTITIES:
-            a, b = map(number_in, given)
-            if b == _RIGHT_IDENTITIES[op]:
+        if dtype in INTEGERS:
+            numbers = [number_in(x) for x in given]
+            if op in _INTEGER_FOLDS and None not in numbers:
+                return self.constant(_INTEGER_FOLDS[op](*numbers), dtype)
+            if op in _RIGHT_IDENTITIES and numbers[1] == _RIGHT_IDENTITIES[op]:
                 return given[0]
-            if op in (ew.ADD, ew.MUL) and a == _RIGHT_IDENTITIES[op]:
+            if op in (ew.ADD, ew.MUL) and numbers[0] == _RIGHT_IDENTITIES[op]:
                 return given[1]
-            if a is not None and b is not None and op in _INTEGER_FOLDS:
-                return self.constant(_INTEGER_FOLDS[op](a, b), dtype)
         return self.emit(op, given, torch.bool if isinstance(op, ew.Compare) else dtype)
 
     def add(self, a: Arg, b: Arg) -> Var:
@@ -132,6 +139,9 @@ class KernelBuilder:
 
     def bitcast(self, x: Var, dtype: torch.dtype) -> Var:
         return self.emit(ops.Bitcast(), [x], dtype)
+
+    def multiple(self, x: Var, of: int) -> Var:
+        return x if number_in(x) is not None else self.emit(ir.Multiple(of), [x], x.dtype)
 
     def helper(self, name: str, define: Callable[..., Var], **parameters: torch.dtype) -> Function:
         """The helper of this name, which `define(builder, *parameters)` builds on first use."""

@@ -58,6 +58,18 @@ class Expand(Op):
 
 
 @dataclass(frozen=True)
+class Multiple(Op):
+    """(x) -> x, which is a multiple of `of` for a reason that Triton cannot see."""
+
+    of: int
+
+
+@dataclass(frozen=True)
+class Pointer(Op):
+    """(address) -> a pointer to the result's dtype."""
+
+
+@dataclass(frozen=True)
 class Load(Op):
     """(pointer, offset, mask?) -> the elements; anything at all where the mask is false."""
 

@@ -104,6 +104,7 @@ Effect = Output | Check
 class Body:
     instructions: tuple[Instruction, ...]
     effects: tuple[Effect, ...]
+    bounds: tuple[int, ...] = ()  # where a segment starts and stops, if data decides that
 
     def __getitem__(self, number: int) -> Instruction:
         return self.instructions[number]
@@ -120,4 +121,4 @@ class Body:
 
     @cached_property
     def live(self) -> list[int]:
-        return self.reached(number for effect in self.effects for number in effect.needs)
+        return self.reached([*self.bounds, *(n for effect in self.effects for n in effect.needs)])

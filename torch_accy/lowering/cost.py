@@ -36,7 +36,7 @@ def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimat
     again = {read.buffer for read in whole} if walks else set()
     moved = distinct_bytes(group, group.reads, lambda buffer: passes if buffer in again else 1)
     moved += sum(write.bytes for write in group.writes if write.buffer in stored)
-    blocks = max(1, schedule.blocks(domain, rows, columns))
+    blocks = max(1, schedule.blocks(domain, lambda size: hint(size, group.hints)))
     few = walks and type(domain.rows) is type(domain.columns) is int
     filled = min(1, blocks / target.multiprocessors) if few else 1
     busy = max(moved / target.bandwidth, group.instructions / target.rate)

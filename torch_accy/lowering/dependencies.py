@@ -1,57 +1,51 @@
-"""The order that groups and calls must keep, and merging two of them without breaking it."""
+"""The order that steps must keep, and merging two of them without breaking it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from torch_accy.ir import ops
-from torch_accy.ir.graph import Node, Value
-from torch_accy.lowering.groups import Group
-from torch_accy.lowering.memory import Buffer, Place
+from torch_accy.lowering.memory import Buffer
 
-Work = Group | Node  # a node is a call
+W = TypeVar("W")
 
-
-def reads_of(work: Work, places: Mapping[Value, Place]) -> list[Buffer]:
-    if isinstance(work, Group):
-        return [read.buffer for read in work.reads]
-    return [places[operand].buffer for operand in work.operands]
+_LONGEST_SEARCH = 500  # units visited to show that nothing has to run between two
 
 
-def writes_of(work: Work, places: Mapping[Value, Place]) -> list[Buffer]:
-    if isinstance(work, Group):
-        return [write.buffer for write in work.writes]
-    return [places[result].buffer for result in work.results]
+class Footprint(NamedTuple):
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    call: ops.Call | None = None
 
 
 @dataclass(eq=False)
-class Unit:
-    work: Work
+class Unit(Generic[W]):
+    work: W
     position: int
     # Dicts stand in for sets, so that every run visits them in the same order.
-    before: dict[Unit, None] = field(default_factory=dict)
-    after: dict[Unit, None] = field(default_factory=dict)
+    before: dict[Unit[W], None] = field(default_factory=dict)
+    after: dict[Unit[W], None] = field(default_factory=dict)
 
-    def follow(self, earlier: Iterable[Unit | None]) -> None:
+    def follow(self, earlier: Iterable[Unit[W] | None]) -> None:
         for unit in earlier:
             if unit is not None and unit is not self:
                 self.before[unit] = unit.after[self] = None
 
 
-class Order:
+class Order(Generic[W]):
     """An acyclic graph of units, whose positions are always a topological order."""
 
-    def __init__(self, works: Iterable[Work], places: Mapping[Value, Place]) -> None:
-        units = [Unit(work, position) for position, work in enumerate(works)]
+    def __init__(self, works: Iterable[tuple[W, Footprint]]) -> None:
+        units = {Unit(work, position): touched for position, (work, touched) in enumerate(works)}
         self.units = dict.fromkeys(units)
-        writers = {buffer: unit for unit in units for buffer in writes_of(unit.work, places)}
-        readers: dict[Buffer, list[Unit]] = defaultdict(list)
-        for unit in units:
-            for buffer in reads_of(unit.work, places):
-                unit.follow([writers.get(buffer)])
+        writers = {buffer: unit for unit, touched in units.items() for buffer in touched.writes}
+        readers: dict[Buffer, list[Unit[W]]] = defaultdict(list)
+        for unit, touched in units.items():
+            for buffer in touched.reads:
+                unit.follow(map(writers.get, buffer.written_as))
                 for shared in (buffer, *buffer.views):
                     readers[shared].append(unit)
         for buffer, unit in writers.items():
@@ -60,7 +54,7 @@ class Order:
         _order_effects(units)
         self._renumber()
 
-    def sorted(self) -> list[Unit]:
+    def sorted(self) -> list[Unit[W]]:
         return sorted(self.units, key=lambda unit: unit.position)
 
     def _renumber(self) -> None:
@@ -79,36 +73,41 @@ class Order:
                         ready.append(later)
         assert position == len(self.units), "the tasks of a graph depend on each other in a cycle"
 
-    def between(self, first: Unit, second: Unit, limit: int) -> tuple[list[Unit], list[Unit]] | str:
+    def between(self, first: Unit[W], second: Unit[W]) -> tuple[list[Unit[W]], list[Unit[W]]] | str:
         """Of the units between two, those that the second needs and those that need the first."""
-        needed = self._reach(second, "before", first, limit)
+        needed = self._reach(second, "before", first)
         if needed is not None and any(first in unit.before for unit in needed):
             return "a third step has to run between them"
-        needing = needed if needed is None else self._reach(first, "after", second, limit)
+        needing = needed if needed is None else self._reach(first, "after", second)
         if needed is None or needing is None:
             return "they are too far apart"
         return needed, needing
 
     def _reach(
-        self, start: Unit, way: Literal["before", "after"], end: Unit, limit: int
-    ) -> list[Unit] | None:
+        self, start: Unit[W], way: Literal["before", "after"], end: Unit[W]
+    ) -> list[Unit[W]] | None:
         low, high = sorted((start.position, end.position))
-        found: dict[Unit, None] = {}
+        found: dict[Unit[W], None] = {}
         pending = [start]
         while pending:
             for unit in getattr(pending.pop(), way):
                 if low < unit.position < high and unit not in found:
                     found[unit] = None
                     pending.append(unit)
-            if len(found) > limit:
+            if len(found) > _LONGEST_SEARCH:
                 return None
         return sorted(found, key=lambda unit: unit.position)
 
     def merge(
-        self, first: Unit, second: Unit, group: Group, needed: list[Unit], needing: list[Unit]
-    ) -> Unit:
+        self,
+        first: Unit[W],
+        second: Unit[W],
+        work: W,
+        needed: list[Unit[W]],
+        needing: list[Unit[W]],
+    ) -> Unit[W]:
         """Only the units that `between` found move, and only to each other's positions."""
-        merged = Unit(group, 0)
+        merged = Unit(work, 0)
         positions = sorted(unit.position for unit in (first, second, *needed, *needing))
         del positions[len(needed) + 1]
         for unit, position in zip((*needed, merged, *needing), positions, strict=True):
@@ -127,14 +126,14 @@ class Order:
         return merged
 
 
-def _order_effects(units: list[Unit]) -> None:
+def _order_effects(units: dict[Unit[W], Footprint]) -> None:
     """Once a call has defined a size, all that follows waits for it and for the checks on it."""
     ordered = barrier = None
-    since_barrier: list[Unit] = []
+    since_barrier: list[Unit[W]] = []
     has_defined_size = False
-    for unit in units:
+    for unit, (_, _, call) in units.items():
         unit.follow([barrier, ordered if has_defined_size else None])
-        if isinstance(unit.work, Node) and isinstance(call := unit.work.op, ops.Call):
+        if call is not None:
             if call.effect != "none" or call.binds:
                 unit.follow([ordered])
                 ordered, has_defined_size = unit, has_defined_size or bool(call.binds)

@@ -14,6 +14,7 @@ Kind = Literal["elementwise", "row", "column", "row_with_sums"]
 QUAD_BYTES = 16
 _WIDEST_QUAD = 8  # more would spread a warp's loads of the wider dtypes too far apart
 _SHORTEST_TILE_SIDE = 8
+_SHORTEST_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,9 @@ class Domain:
     rows: Size
     columns: Size
     quad: int  # values in one 128-bit access
-    parts: int | None = None  # of a split reduction, each of `chunk` elements
+    parts: Size = None  # of a split reduction: each has `chunk` elements, or else data decides
     chunk: Size = None
+    transposes: bool = False  # is some large access contiguous down the rows?
 
     @property
     def row(self) -> Axis:
@@ -39,6 +41,13 @@ class Domain:
     def reduced(self) -> Axis:
         """The axis along which reductions and scans run, column sums aside."""
         return self.row if self.kind == "column" else self.column
+
+    @property
+    def tiled_axes(self) -> tuple[Axis, ...]:
+        """Those that blocks share out among them, for each part."""
+        if self.kind == "elementwise":
+            return self.row, self.column
+        return {"row": (self.row,), "column": (self.column,)}.get(self.kind, ())
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,10 @@ def arrange(group: Group) -> Arrangement:
     split, parts, chunk = next(iter(group.splits), (None, None, None))
     reduced = next(iter(group.reduced_sets), split)
     kind: Kind
+    transposed = None
     if reduced is None:
-        kind, (rows, columns) = "elementwise", _tiled(group)
+        kind, transposed = "elementwise", _transposed(group)
+        rows, columns = transposed or _broadcast(group)
     else:
         kept = [axis for axis in order if axis not in reduced]
         along = [axis for axis in order if axis in reduced]
@@ -70,16 +81,17 @@ def arrange(group: Group) -> Arrangement:
             along = group.order_of(position)
         if split is not None and group.reduced_sets:
             kind, rows, columns = "row_with_sums", kept, along
-        elif kept and along and order[-1] not in reduced:
+        elif (parts is not None and chunk is None) or (kept and along and order[-1] not in reduced):
             kind, rows, columns = "column", along, kept
         else:
             kind, rows, columns = "row", kept, along
     sizes = (product(axis.size for axis in axes) for axes in (rows, columns))
-    return Arrangement(Domain(kind, *sizes, _quad(group), parts, chunk), rows, columns)
+    domain = Domain(kind, *sizes, _quad(group), parts, chunk, transposed is not None)
+    return Arrangement(domain, rows, columns)
 
 
-def _tiled(group: Group) -> tuple[list[Axis], list[Axis]]:
-    """No rows if the large accesses agree on the fastest axis; else rows that suit a second one."""
+def _transposed(group: Group) -> tuple[list[Axis], list[Axis]] | None:
+    """If two large accesses disagree on the fastest axis: columns for one, rows for the other."""
     order = group.memory_order
     for access in group.largest_accesses:
         theirs = group.order_of(access.offset)
@@ -90,7 +102,19 @@ def _tiled(group: Group) -> tuple[list[Axis], list[Axis]]:
         rows.sort(key=lambda axis: theirs.index(axis) if axis in theirs else -1)
         if min(group.count(rows), group.count(columns)) >= _SHORTEST_TILE_SIDE:
             return rows, columns
-    return [], order
+    return None
+
+
+def _broadcast(group: Group) -> tuple[list[Axis], list[Axis]]:
+    """Rows along which some load repeats, so that it is made once for each; else no rows at all."""
+    order = group.memory_order
+    ends = (1 + max(map(order.index, r.offset.axes()), default=-1) for r in group.reads if r.direct)
+    cut = max((end for end in ends if end < len(order)), default=0)
+    run = product(axis.size for axis in order[cut:])
+    whole_tiles = (
+        run % _SHORTEST_RUN == 0 if type(run) is int else group.count(order[cut:]) >= _SHORTEST_RUN
+    )
+    return (order[:cut], order[cut:]) if whole_tiles else ([], order)
 
 
 def _quad(group: Group) -> int:

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch_accy.ir import ops
 from torch_accy.ir.graph import Node, Value
 from torch_accy.lowering.cost import Estimate, estimate
-from torch_accy.lowering.dependencies import Order, Unit, Work, reads_of, writes_of
+from torch_accy.lowering.dependencies import Footprint, Order, Unit
 from torch_accy.lowering.groups import Group, seed
 from torch_accy.lowering.legality import merge
 from torch_accy.lowering.memory import Buffer
@@ -19,7 +20,16 @@ from torch_accy.lowering.tasks import Tasks
 from torch_accy.target import Target
 
 _MOST_SIBLINGS = 6  # tried among the readers of one buffer
-_LONGEST_SEARCH = 500  # units visited to show that nothing has to run between two groups
+
+Work = Group | Node  # a node is a call
+
+
+def footprint(work: Work, tasks: Tasks) -> Footprint:
+    if isinstance(work, Group):
+        return Footprint([a.buffer for a in work.reads], [a.buffer for a in work.writes])
+    assert isinstance(work.op, ops.Call)
+    reads, writes = ([tasks.places[x].buffer for x in xs] for xs in (work.operands, work.results))
+    return Footprint(reads, writes, work.op)
 
 
 @dataclass(frozen=True)
@@ -38,14 +48,15 @@ def fuse(tasks: Tasks, target: Target, work_limit: int) -> list[Fused]:
     return fuser.result()
 
 
-def _needed(tasks: Tasks, results: set[Buffer]) -> list[Work]:
+def _needed(tasks: Tasks, results: set[Buffer]) -> list[tuple[Work, Footprint]]:
     """A work for each task, but for roots that no result depends on."""
-    wanted, works = set(results), []
+    wanted, works = {piece for buffer in results for piece in buffer.written_as}, []
     for task in reversed(tasks.order):
         if isinstance(task, Node) or any(place.buffer in wanted for place in task.places):
-            works.append(work := task if isinstance(task, Node) else seed(task, tasks))
-            wanted.update(reads_of(work, tasks.places))
-            wanted.update(b.replaces for b in writes_of(work, tasks.places) if b.replaces)
+            work = task if isinstance(task, Node) else seed(task, tasks)
+            works.append((work, touched := footprint(work, tasks)))
+            wanted.update(piece for buffer in touched.reads for piece in buffer.written_as)
+            wanted.update(buffer.replaces for buffer in touched.writes if buffer.replaces)
     return works[::-1]
 
 
@@ -56,27 +67,29 @@ class _Fuser:
         updates = (place.buffer for place in places.values() if place.buffer.replaces)
         self._kept = {*outputs, *(b for b in updates if b.memory.source == "input")}
         works = _needed(tasks, self._kept)
-        self._order = Order(works, places)
+        self._order = Order(works)
         self._users: dict[Buffer, set[Root]] = defaultdict(set)
-        self._readers: dict[Buffer, dict[Unit, None]] = defaultdict(dict)
-        for work in works:
+        self._readers: dict[Buffer, dict[Unit[Work], None]] = defaultdict(dict)
+        for work, touched in works:
             if isinstance(work, Node):
-                self._kept.update(reads_of(work, places))
+                self._kept.update(touched.reads)
                 continue
             for read in work.reads:
                 self._users[read.buffer] |= work.roots
             for write in work.writes:
                 if write.buffer.replaces:
                     self._kept |= {write.buffer, write.buffer.replaces}
+                elif write.buffer.within:
+                    self._kept.add(write.buffer)
         self._estimates: dict[Group, Estimate] = {}
-        self._refusals: dict[tuple[Unit, Unit], str] = {}
-        self._queue: list[tuple[int, int, int, Unit, Unit]] = []
+        self._refusals: dict[tuple[Unit[Work], Unit[Work]], str] = {}
+        self._queue: list[tuple[int, int, int, Unit[Work], Unit[Work]]] = []
         self._tickets = itertools.count()
         for unit in self._order.sorted():
             self._offer(unit)
 
     def result(self) -> list[Fused]:
-        apart: dict[Unit, list[tuple[Group, str]]] = defaultdict(list)
+        apart: dict[Unit[Work], list[tuple[Group, str]]] = defaultdict(list)
         for pair, reason in self._refusals.items():
             if all(unit in self._order.units for unit in pair):
                 first, second = sorted(pair, key=lambda unit: unit.position)
@@ -99,9 +112,9 @@ class _Fuser:
                 return True
         return False
 
-    def _merge(self, first: Unit, second: Unit) -> str | None:
+    def _merge(self, first: Unit[Work], second: Unit[Work]) -> str | None:
         assert isinstance(first.work, Group) and isinstance(second.work, Group)
-        if isinstance(between := self._order.between(first, second, _LONGEST_SEARCH), str):
+        if isinstance(between := self._order.between(first, second), str):
             return between
         if isinstance(group := merge(first.work, second.work), str):
             return group
@@ -125,7 +138,7 @@ class _Fuser:
             self._estimates[group] = estimate(group, self._stored(group), self._target)
         return self._estimates[group]
 
-    def _offer(self, unit: Unit) -> None:
+    def _offer(self, unit: Unit[Work]) -> None:
         """Queues a group with each neighbour, by the bytes that they share; ties by position."""
         if not isinstance(group := unit.work, Group):
             return
@@ -136,15 +149,21 @@ class _Fuser:
                 saving = sum(min(size, theirs.get(buffer, 0)) for buffer, size in touched.items())
                 position = max(unit.position, other.position)
                 heapq.heappush(self._queue, (-saving, position, next(self._tickets), unit, other))
-        for read in group.reads:
-            self._readers[read.buffer][unit] = None
+        for buffer in _shareable(group):
+            self._readers[buffer][unit] = None
 
-    def _neighbours(self, unit: Unit, group: Group) -> Iterator[Unit]:
-        def nearest(units: dict[Unit, None]) -> list[Unit]:
+    def _neighbours(self, unit: Unit[Work], group: Group) -> Iterator[Unit[Work]]:
+        def nearest(units: dict[Unit[Work], None]) -> list[Unit[Work]]:
             return heapq.nsmallest(_MOST_SIBLINGS, units, lambda u: abs(u.position - unit.position))
 
         yield from unit.before
         if len(group.members) > 1:  # a root's consumers have yet to be offered
             yield from unit.after
-        for read in group.reads:
-            yield from nearest(self._readers[read.buffer])
+        for buffer in _shareable(group):
+            yield from nearest(self._readers[buffer])
+
+
+def _shareable(group: Group) -> list[Buffer]:
+    """What it reads most of. Siblings that share less than that only share a launch, later."""
+    most = max((read.bytes for read in group.reads), default=0)
+    return [read.buffer for read in group.reads if read.elements > 1 and 8 * read.bytes >= most]

@@ -82,8 +82,11 @@ class Group:
         return whole | {axes_of((position,)) for position in self.scan_positions}
 
     @cached_property
-    def splits(self) -> set[tuple[frozenset[Axis], int, Size]]:
+    def splits(self) -> set[tuple[frozenset[Axis], Size, Size]]:
         """The axes, parts and chunk of each split reduction. A legal group has at most one."""
+        root, point, _ = self.members[0]
+        if isinstance(root, roots.Segments):
+            return {(axes_of(point[:1]), root.value.shape[0], None)}
         return {
             (root.reduced(point), root.op.parts, root.op.chunk)
             for root, point in self._reductions()

@@ -21,6 +21,13 @@ _CHEAP = 40  # instructions for each element that a memory-bound kernel hides
 _NEARLY_FREE = 16
 _DEEPEST = 48  # bounds the tracer's recursion
 _MOST_SOURCES = 16
+_MOST_PIECES = 8
+COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum)
+
+
+def has_many_pieces(node: Node) -> bool:
+    """Then each piece is written to its place, rather than chosen by a chain of selects."""
+    return isinstance(node.op, ops.Concatenate) and len(node.operands) > _MOST_PIECES
 
 
 def instruction_cost(op: Op) -> int:
@@ -57,7 +64,7 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 continue
             recipe, demand = _recipe(node, recipes, counts), demands[value]
             moved = sum(recipe.sources.values())
-            if isinstance(node.op, ops.Reduce | ops.Scan | ops.Scatter) or recipe.depth > _DEEPEST:
+            if isinstance(node.op, COMBINING) or has_many_pieces(node) or recipe.depth > _DEEPEST:
                 worthwhile = True
             elif value in crossing:
                 worthwhile = bool(recipe.sources)

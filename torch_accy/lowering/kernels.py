@@ -13,7 +13,7 @@ from torch_accy.lowering.cost import distinct_bytes
 from torch_accy.lowering.domain import arrange
 from torch_accy.lowering.fusion import Fused
 from torch_accy.lowering.groups import Group
-from torch_accy.lowering.inlining import instruction_cost
+from torch_accy.lowering.inlining import COMBINING, instruction_cost
 from torch_accy.lowering.kinds.stages import stages_of
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep
@@ -48,6 +48,7 @@ def kernel_step(
     leading = _leading(nodes)
     origin = leading[0].origin if leading else group.members[-1].root.origin
     tensors = tuple(tracer.slots)
+    given = {buffer.memory for buffer in reads} | {b for b in tensors if b.source == "input"}
     template = Template(
         domain=domain,
         body=tracer.body(),
@@ -56,7 +57,7 @@ def kernel_step(
         target=target,
         numerics=numerics,
         name=_name([node for node in nodes if node in leading]),
-        tensor_names=tuple(b.name or ("x" if b in reads else "out") for b in tensors),
+        tensor_names=tuple(b.name or "x" if b in given else "out" for b in tensors),
         origin=origin,
     )
     passes = _passes(template, tensors, group.hints)
@@ -89,7 +90,7 @@ def _leading(nodes: Iterable[Node]) -> list[Node]:
     """The node that says most about a kernel, for each of the few ATen ops that say most."""
 
     def weight(node: Node) -> int:
-        if isinstance(node.op, ops.Reduce | ops.Scan | ops.Scatter):
+        if isinstance(node.op, COMBINING):
             return 1000
         return (
             20 if isinstance(node.op, ops.Gather | ops.Concatenate) else instruction_cost(node.op)
@@ -102,5 +103,4 @@ def _leading(nodes: Iterable[Node]) -> list[Node]:
 
 
 def _name(nodes: Iterable[Node]) -> str:
-    words = (node.origin.op.rpartition(".")[2].strip("_").removeprefix("native_") for node in nodes)
-    return "_".join(filter(None, words)) or "copy"
+    return "_".join(filter(None, (node.origin.word for node in nodes))) or "copy"

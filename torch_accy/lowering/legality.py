@@ -21,6 +21,8 @@ def merge(first: Group, second: Group) -> Group | str:
     """The two as one group, or why they cannot be. Nothing in `first` needs `second`."""
     if first.length + second.length > _LONGEST_BODY:
         return "the kernel would be too long"
+    if any(isinstance(group.members[0].root, roots.Segments) for group in (first, second)):
+        return "data decides which elements a block of one of them visits"
     reasons = []
     for values in _alignments(first, second):
         merged = _join(first.substitute(values), second.substitute(values))
@@ -72,7 +74,7 @@ def _join(first: Group, second: Group) -> Group | str:
         for place in root.places
     }
     for read in second.reads:
-        if read.buffer in unfinished:
+        if read.buffer in unfinished or any(piece in made for piece in read.buffer.pieces):
             return "it needs what every block of the other has written"
         if read.buffer in made and not (read.direct and read.offset == made[read.buffer].offset):
             return "it reads the other's result at another index than where that is computed"

@@ -20,7 +20,8 @@ class Buffer:
     """Memory that one step writes, once.
 
     Writing over old contents makes a new `Buffer` that `replaces` the old one, so that every
-    reader of the old one is known to come first.
+    reader of the old one is known to come first. Where several steps each write a part, each has a
+    buffer `within` the same memory, and readers see one more, which has those as its `pieces`.
     """
 
     type: Type | None  # None for an opaque object
@@ -29,6 +30,8 @@ class Buffer:
     replaces: Buffer | None = None
     views: frozenset[Buffer] = frozenset()  # those that a call's result may share memory with
     constant: object = None  # what a constant holds
+    within: Buffer | None = None
+    pieces: tuple[Buffer, ...] = ()
 
     @property
     def tensor(self) -> Type:
@@ -42,7 +45,12 @@ class Buffer:
     @property
     def memory(self) -> Buffer:
         """The buffer that first held this memory."""
-        return self.replaces.memory if self.replaces else self
+        earlier = self.replaces or self.within
+        return earlier.memory if earlier else self
+
+    @property
+    def written_as(self) -> tuple[Buffer, ...]:
+        return self.pieces or (self,)
 
     @cached_property
     def whole(self) -> Place:

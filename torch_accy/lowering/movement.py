@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from torch_accy.ir import ops
@@ -61,7 +62,7 @@ def operand_strides(node: Node, strides: Shape) -> Shape | None:
     found: list[Size] = []
     for ours, theirs in matching_runs(node.result.shape, shape):
         run = [d for d in zip(node.result.shape[ours], strides[ours], strict=True) if d[0] != 1]
-        for (_, outer), (size, inner) in zip(run, run[1:], strict=False):
+        for (_, outer), (size, inner) in itertools.pairwise(run):
             if quotient(outer, inner) != size:
                 return None
         step, inward = run[-1][1] if run else 1, []

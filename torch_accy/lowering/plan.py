@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from torch_accy.errors import Origin
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.lowering.batch import Batch
+from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.template import Template
 from torch_accy.target import Target
+
+AnyTemplate = Template | Bundle | Batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +26,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class KernelStep(Step):
-    template: Template
+    template: AnyTemplate
     tensors: tuple[Buffer, ...]  # the memory that each slot points to
     ops: tuple[str, ...]  # the ATen ops that it does, or does a part of
     bytes: int  # distinct ones, at the traced sizes; a further pass counts again

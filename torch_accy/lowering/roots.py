@@ -13,10 +13,8 @@ from torch_accy.lowering.index import Axis, Index, Point
 from torch_accy.lowering.memory import Place
 from torch_accy.lowering.tracing import Tracer
 
-
-def part_axis(parts: int) -> Axis:
-    """Tells apart the parts of a split reduction. It is no axis of a domain: blocks stand for it."""
-    return Axis(parts, "part")
+# Tells apart the parts of a split reduction. It is no axis of a domain: blocks stand for it.
+PART = Axis(2**31, "part")
 
 
 def axes_of(point: Point) -> frozenset[Axis]:
@@ -70,12 +68,31 @@ class Reduction(Root):
     def trace(self, tracer: Tracer, point: Point) -> list[Output]:
         kept = tuple(index for dim, index in enumerate(point) if dim not in self.op.axes)
         if self.op.parts is not None:
-            kept = (Index.of(part_axis(self.op.parts)), *kept)
-        results = tracer.reduction(self.node, point, axes := axes_of(kept))
+            kept = (Index.of(PART), *kept)
+        results = tracer.reduction(
+            self.node, self.op.kind, self.node.operands, point, axes := axes_of(kept)
+        )
         return [
             Output(-1, place.address(kept), result, axes)
             for place, result in zip(self.places, results, strict=True)
         ]
+
+
+class Segments(Root):
+    """A reduction whose parts are given by data. It is always alone in its group."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.operands[0].shape
+
+    def trace(self, tracer: Tracer, point: Point) -> list[Output]:
+        segment = (Index.of(PART),)
+        kept, (_, starts, stops) = (*segment, *point[1:]), self.node.operands
+        tracer.bounds = tracer.value(starts, segment), tracer.value(stops, segment)
+        (total,) = tracer.reduction(self.node, "sum", self.node.operands[:1], point, axes_of(kept))
+        if self.node.operands[0].dtype != self.value.dtype:
+            total = tracer.emit(ops.Convert(), (total,), self.value.dtype)
+        return self._plain(total, kept)
 
 
 class Scan(Root):

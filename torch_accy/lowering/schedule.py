@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch_accy.ir.sizes import ceil_div
+from torch_accy.ir.sizes import Size, ceil_div
 from torch_accy.lowering.domain import Domain
 from torch_accy.target import Target
 
@@ -27,16 +29,17 @@ class Schedule:
     columns: int
     looped: bool = False  # does a block walk the reduced axis, rather than hold it?
 
-    def blocks(self, domain: Domain, rows: int, columns: int) -> int:
-        if domain.kind == "row_with_sums":
-            return domain.parts or 0
-        down = 1 if domain.kind == "column" else ceil_div(rows, self.rows)
-        across = 1 if domain.kind == "row" else ceil_div(columns, self.columns)
-        return down * across * (domain.parts or 1)
+    def blocks(self, domain: Domain, value: Callable[[Size], int]) -> int:
+        """`value` gives the number that a size stands for."""
+        extents = {domain.row: self.rows, domain.column: self.columns}
+        tiles = (ceil_div(value(axis.size), extents[axis]) for axis in domain.tiled_axes)
+        return math.prod(tiles) * value(domain.parts or 1)
 
 
 def choose_schedule(domain: Domain, rows: int, columns: int, live: int, target: Target) -> Schedule:
     """`live` counts the 32-bit values at each point that must outlast a reduction."""
+    if domain.parts is not None and domain.chunk is None:
+        return _for_segments(domain, columns)
     if target.interpreter:
         return _for_interpreter(domain, rows, columns, live)
     # A symbolic size is rounded up, or ignored, so that few variants serve all of its values.
@@ -71,9 +74,12 @@ def resident_threads(columns: int, quad: int, live: int) -> int | None:
 
 
 def _for_elementwise(domain: Domain, rows: int, columns: int) -> Schedule:
-    if domain.rows != 1:
+    if domain.transposes:
         across = min(power_of_two(columns), 8 * domain.quad)
         return Schedule(256, min(power_of_two(rows), 512 * domain.quad // across), across)
+    if domain.rows != 1:
+        across = math.gcd(columns, 256 * domain.quad)
+        return Schedule(256, min(power_of_two(rows), 256 * domain.quad // across), across)
     if type(domain.columns) is int and columns <= 128 * domain.quad:
         return Schedule(128, 1, power_of_two(columns))
     return Schedule(256, 1, 256 * domain.quad)
@@ -106,6 +112,13 @@ def _for_columns(domain: Domain, rows: int, columns: int, live: int, target: Tar
         return Schedule(256 if held >= lanes else 128, height, width)
     step = min(height, max(2, (2 if live <= 2 else 1) * lanes // width))
     return Schedule(256, min(step, GRAIN["column"]) if domain.parts else step, width, looped=True)
+
+
+def _for_segments(domain: Domain, columns: int) -> Schedule:
+    """Most segments are empty or short, so a thread walks its own columns, a few rows at a time."""
+    width = min(power_of_two(columns), 256 * domain.quad)
+    threads = 256 if width == 256 * domain.quad else 128
+    return Schedule(threads, max(4, threads * domain.quad // width), width, looped=True)
 
 
 def _for_interpreter(domain: Domain, rows: int, columns: int, live: int) -> Schedule:

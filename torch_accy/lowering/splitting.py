@@ -78,6 +78,8 @@ class _Planner:
         if parts < 2:
             return None
         chunk = _chunk(length, parts, GRAIN[kind])
+        if kind == "row" and type(chunk) is int:  # so that tensors of many sizes can share a batch
+            chunk = power_of_two(chunk)
         return replace(
             op, parts=ceil_div(count, chunk) if type(chunk) is int else parts, chunk=chunk
         )

@@ -9,14 +9,18 @@ from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Type, Value
 from torch_accy.ir.sizes import Shape, at_most, normal
 from torch_accy.lowering import roots
-from torch_accy.lowering.inlining import choose_roots
+from torch_accy.lowering.inlining import choose_roots, has_many_pieces
 from torch_accy.lowering.layouts import Layouts
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.movement import operand_strides
 from torch_accy.lowering.roots import Root
 from torch_accy.target import Target
 
-_ROOT_KINDS: dict[type, type[Root]] = {ops.Reduce: roots.Reduction, ops.Scan: roots.Scan}
+_ROOT_KINDS: dict[type, type[Root]] = {
+    ops.Reduce: roots.Reduction,
+    ops.Scan: roots.Scan,
+    ops.SegmentSum: roots.Segments,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,8 @@ class _Finder:
             given = [places[x].buffer for x in node.operands if op.aliases]
             views = frozenset(given).union(*(buffer.views for buffer in given))
             places.update(
-                (v, Buffer(v.type, "call", v.name, None, views).whole) for v in node.results
+                (v, Buffer(v.type, "call", v.name or node.origin.word, None, views).whole)
+                for v in node.results
             )
             self.order.append(node)
         elif isinstance(op, ops.View):
@@ -65,12 +70,14 @@ class _Finder:
             places[node.result] = Place(base.buffer, node.result.type, offset)
         elif isinstance(op, ops.Store):
             if node.result not in places:
-                places[node.result] = Buffer(node.result.type, "kernel").whole
+                places[node.result] = Buffer(node.result.type, "kernel", node.origin.word).whole
                 self._add(roots.Copy, node.operands[0], node, places[node.result])
         elif isinstance(op, ops.Write):
             self._write(node)
         elif isinstance(op, ops.Scatter):
             self._scatter(node)
+        elif has_many_pieces(node):
+            self._concatenate(node)
         elif node.results[0] in self._chosen:
             places.update((value, self._place(value)) for value in node.results)
             kind = _ROOT_KINDS.get(type(op), Root)
@@ -84,9 +91,9 @@ class _Finder:
     def _place(self, value: Value) -> Place:
         """In the buffer that a `Store` asks for, if any does; else in a temporary."""
         if value not in self._homes:
-            return Buffer(self._dense(value), "kernel").whole
+            return Buffer(self._dense(value), "kernel", value.node.origin.word).whole
         store, strides = self._homes[value]
-        buffer = Buffer(store.type, "kernel")
+        buffer = Buffer(store.type, "kernel", value.node.origin.word)
         self.places[store] = buffer.whole
         return Place(buffer, replace(value.tensor, strides=strides))
 
@@ -100,18 +107,33 @@ class _Finder:
             self._add(roots.Copy, base, node, self.places[result])
             return
         if self._only_updates_its_input(node):
-            place = _overwritten(self.places[base])
+            place = self.places[result] = _overwritten(self.places[base])
             store, strides = self._homes.get(result, (None, None))
             if store and strides == place.strides and store.node.op == ops.Store():
                 self.places[store] = Place(place.buffer, store.type)
         else:
             first = self._place(result)
             self._add(roots.Copy, base, node, first)
-            place = _overwritten(first)
-            if result in self._homes:
-                self.places[self._homes[result][0]] = place.buffer.whole
-        self.places[result] = place
+            self._settle(result, place := _overwritten(first))
         self._add(roots.Scatter, result, node, place)
+
+    def _settle(self, value: Value, place: Place) -> None:
+        """Moves a value, and the `Store` that is its home, to the last buffer of their memory."""
+        self.places[value] = place
+        if value in self._homes:
+            self.places[self._homes[value][0]] = place.buffer.whole
+
+    def _concatenate(self, node: Node) -> None:
+        assert isinstance(node.op, ops.Concatenate)
+        place, dim, offset = self._place(node.result), node.op.dim, 0
+        pieces = []
+        for x in node.operands:
+            pieces.append(Buffer(place.buffer.type, "kernel", within=place.buffer))
+            there = Place(pieces[-1], Type(x.dtype, x.shape, place.strides), offset)
+            self._add(roots.Copy, x, node, there)
+            offset = normal(offset + x.shape[dim] * place.strides[dim])
+        joined = Buffer(place.buffer.type, "kernel", within=place.buffer, pieces=tuple(pieces))
+        self._settle(node.result, replace(place, buffer=joined))
 
     def _only_updates_its_input(self, scatter: Node) -> bool:
         """Is the base an input that the result is written back to, and that nothing else reads?"""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import torch
 
 from torch_accy.errors import Origin
 from torch_accy.ir import ops
+from torch_accy.ir.graph import Op
 from torch_accy.ir.sizes import Size, evaluate, quotient, unknowns
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
@@ -32,7 +33,7 @@ _KINDS = {
     "row_with_sums": row_with_sums.build,
 }
 # Leaves room for the masked lanes of a last tile, which count on past the end.
-_NARROW_LIMIT = 2**31 - 2**24
+NARROW_LIMIT = 2**31 - 2**24
 
 
 class Variant(NamedTuple):
@@ -58,8 +59,18 @@ class Template:
     tensor_names: tuple[str, ...] = field(compare=False)
     origin: Origin = field(compare=False)
 
+    @property
+    def pieces(self) -> tuple[Template, ...]:
+        return (self,)
+
+    @property
+    def table(self) -> None:
+        """Only a batch has one."""
+
     @cached_property
     def kind(self) -> str:
+        if self.body.bounds:
+            return "segments"
         if any(isinstance(e, Output) and (e.combine or e.offset.data()) for e in self.body.effects):
             return "scatter"
         scans = any(isinstance(self.body[number].op, ops.Scan) for number in self.body.live)
@@ -73,6 +84,7 @@ class Template:
             domain.rows,
             domain.columns,
             domain.chunk or 0,
+            domain.parts or 0,
             *self._alignment_sizes(),
             *(size for index in indices if index is not None for size in index.sizes()),
             *sorted((size for size in self.extents if type(size) is not int), key=str),
@@ -94,59 +106,53 @@ class Template:
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
         schedule = choose_schedule(domain, rows, columns, self._live, self.target)
         extents = (evaluate(size, values) for size in self.extents)
-        wide = max(map(abs, (rows, columns, *sizes, *extents))) >= _NARROW_LIMIT
+        wide = max(map(abs, (rows, columns, *sizes, *extents))) >= NARROW_LIMIT
         quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
         if self.target.interpreter:
             aligned, quads = False, frozenset()
-        return Variant(schedule, aligned, wide, quads), schedule.blocks(domain, rows, columns)
+        blocks = schedule.blocks(domain, lambda size: evaluate(size, values))
+        return Variant(schedule, aligned, wide, quads), blocks
 
     def build(self, variant: Variant) -> ir.Kernel:
-        b, index_dtype = KernelBuilder(), torch.int64 if variant.wide else torch.int32
-        pointers = [
+        b = KernelBuilder()
+        pointers = self.declare_pointers(b, variant)
+        sizes = declare_sizes(b, [(self, variant)])
+        scalars = declare_scalars(b, self.scalars)
+        frame = self.frame(b, variant, block_number(b, variant.wide), pointers, sizes, scalars)
+        build_kind(frame)
+        return finish(b, self, variant.schedule.threads, [self.describe(variant.schedule)])
+
+    def declare_pointers(self, b: KernelBuilder, variant: Variant) -> list[ir.Var]:
+        return [
             b.parameter(name, dtype, pointer=True, multiple_of=QUAD_BYTES if variant.aligned else 1)
             for name, dtype in zip(self.tensor_names, self.dtypes, strict=True)
         ]
-        sizes = {
-            size: b.parameter(
-                self._size_name(size),
-                index_dtype,
-                multiple_of=self.domain.quad if size in variant.whole_quads else 1,
-            )
-            for size in self.sizes
-        }
-        scalars = {
-            (op, dtype): b.parameter(
-                "scalar", torch.float64 if dtype.is_floating_point else torch.int64
-            )
-            for op, dtype in self.scalars
-        }
-        block = named(b.convert(b.emit(ir.BlockId(), (), torch.int32), index_dtype), "block")
-        schedule = variant.schedule
-        frame = Frame(
-            b, self.body, self.domain, schedule, self.numerics, block, pointers, sizes, scalars
-        )
-        _KINDS[self.domain.kind](frame)
-        comments = (self.origin.location, f"{self.kind} kernel: {describe(schedule, self.domain)}")
-        helpers = tuple(b.helpers.values())
-        kernel = ir.Kernel(
-            self.name,
-            tuple(b.parameters),
-            b.body,
-            None,
-            helpers,
-            schedule.threads,
-            comments,
-            self.origin,
-        )
-        check_features(kernel, self.target)
-        return kernel
+
+    def frame(
+        self,
+        b: KernelBuilder,
+        variant: Variant,
+        block: ir.Var,
+        pointers: Sequence[ir.Var],
+        sizes: Mapping[sympy.Basic, ir.Var],
+        scalars: Mapping[tuple[Op, torch.dtype], ir.Var],
+    ) -> Frame:
+        schedule, aligned, _, quads = variant
+        arguments = block, pointers, sizes, scalars
+        return Frame(b, self.body, self.domain, schedule, self.numerics, *arguments, aligned, quads)
+
+    def describe(self, schedule: Schedule) -> str:
+        domain = self.domain
+        tile = f"{schedule.rows} x " * (domain.rows != 1) + str(schedule.columns)
+        walk = ", looped" * schedule.looped + ", in parts" * bool(domain.chunk)
+        return f"{self.origin.location}: {self.kind} kernel: {schedule.threads} threads, tiles of {tile}{walk}"
 
     @cached_property
     def _live(self) -> int:
         return 1 if self.domain.kind == "elementwise" else live_values(self.body, self.domain)
 
     def _alignment_sizes(self) -> Iterator[Size]:
-        """The sizes that decide whether the lanes of a quad lie together and are masked together."""
+        """The sizes that decide whether a quad's lanes lie together and are masked together."""
         yield self.domain.columns
         for op, *_ in map(self.body.__getitem__, self.body.live):
             if isinstance(op, Load):
@@ -164,12 +170,48 @@ class Template:
         )
         return {unknown for size in doubtful for unknown in unknowns(size)}
 
-    def _size_name(self, size: sympy.Basic) -> str:
-        return {self.domain.rows: "rows", self.domain.columns: "columns"}.get(size, "size")
+
+def build_kind(frame: Frame) -> None:
+    _KINDS[frame.domain.kind](frame)
 
 
-def describe(schedule: Schedule, domain: Domain) -> str:
-    tile = f"{schedule.rows} x {schedule.columns}" if domain.rows != 1 else str(schedule.columns)
-    walk = ", looped" if schedule.looped else ""
-    parts = f", in {domain.parts} parts" if domain.parts else ""
-    return f"{schedule.threads} threads, tiles of {tile}{walk}{parts}"
+def block_number(b: KernelBuilder, wide: bool) -> ir.Var:
+    number = b.emit(ir.BlockId(), (), torch.int32)
+    return named(b.convert(number, torch.int64 if wide else torch.int32), "block")
+
+
+def declare_sizes(
+    b: KernelBuilder, pieces: Sequence[tuple[Template, Variant]]
+) -> dict[sympy.Basic, ir.Var]:
+    dtype = torch.int64 if any(variant.wide for _, variant in pieces) else torch.int32
+    names: dict[sympy.Basic, str] = {}
+    multiples: dict[sympy.Basic, int] = {}
+    for template, variant in pieces:
+        domain = template.domain
+        for size in template.sizes:
+            names.setdefault(
+                size, {domain.rows: "rows", domain.columns: "columns"}.get(size, "size")
+            )
+            multiple = domain.quad if size in variant.whole_quads else 1
+            multiples[size] = max(multiples.get(size, 1), multiple)
+    return {s: b.parameter(name, dtype, multiple_of=multiples[s]) for s, name in names.items()}
+
+
+def declare_scalars(
+    b: KernelBuilder, scalars: Iterable[tuple[Op, torch.dtype]]
+) -> dict[tuple[Op, torch.dtype], ir.Var]:
+    return {
+        (op, dtype): b.parameter(
+            "scalar", torch.float64 if dtype.is_floating_point else torch.int64
+        )
+        for op, dtype in scalars
+    }
+
+
+def finish(
+    b: KernelBuilder, like: Template, threads: int, comments: Sequence[str], name: str = ""
+) -> ir.Kernel:
+    code = tuple(b.parameters), b.body, None, tuple(b.helpers.values())
+    kernel = ir.Kernel(name or like.name, *code, threads, tuple(comments), like.origin)
+    check_features(kernel, like.target)
+    return kernel

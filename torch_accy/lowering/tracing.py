@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -27,6 +28,7 @@ class Tracer:
     def __init__(self, places: Mapping[Value, Place], *, skips_rounding: bool = False) -> None:
         self.instructions: list[Instruction] = []
         self.effects: dict[Effect, None] = {}
+        self.bounds: tuple[int, ...] = ()
         self.slots: dict[Buffer, int] = {}
         self.loaded: dict[int, Place] = {}  # by the number of each load
         self.visited: dict[Node, None] = {}
@@ -40,7 +42,7 @@ class Tracer:
         self._indices: dict[int, Index | None] = {}
 
     def body(self) -> Body:
-        return Body(tuple(self.instructions), tuple(self.effects))
+        return Body(tuple(self.instructions), tuple(self.effects), self.bounds)
 
     def emit(
         self, op: Op, args: tuple[int, ...], dtype: torch.dtype, axes: frozenset[Axis] | None = None
@@ -110,15 +112,16 @@ class Tracer:
                 return self.value(operands[0], inner, guard)
         return self.emit(op, tuple(self.value(x, point, guard) for x in operands), value.dtype)
 
-    def reduction(self, node: Node, point: Point, kept: frozenset[Axis]) -> list[int]:
+    def reduction(
+        self, node: Node, kind: Any, operands: Sequence[Value], point: Point, kept: frozenset[Axis]
+    ) -> list[int]:
         """A reduction's results, which vary along `kept`, given a point of its operands."""
         self.visited[node] = None
-        assert isinstance(node.op, ops.Reduce)
+        args = tuple(self.value(x, point) for x in operands)
         # The body knows the reduced axes from its domain, whatever rank the graph's values have.
-        op = ops.Reduce(node.op.kind, (), node.op.parts)
-        args = tuple(self.value(x, point) for x in node.operands)
-        whole = self.emit(op, args, node.operands[0].dtype, kept)
-        return [self.emit(Result(n), (whole,), x.dtype) for n, x in enumerate(node.results)]
+        whole = self.emit(ops.Reduce(kind, ()), args, operands[0].dtype, kept)
+        typed_as = zip(node.results, itertools.cycle(operands))
+        return [self.emit(Result(n), (whole,), x.dtype) for n, (_, x) in enumerate(typed_as)]
 
     def scan(self, node: Node, point: Point, axes: frozenset[Axis]) -> int:
         self.visited[node] = None

@@ -7,37 +7,41 @@ from torch_accy.ir.graph import Value
 from torch_accy.lowering.body import Load, Output
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep, Plan, Step
+from torch_accy.lowering.template import Template
 
 
 def verify_plan(plan: Plan) -> None:
-    contents: dict[Buffer, Buffer] = {}  # what each memory holds at this point
+    written: set[Buffer] = set()
+    gone: set[Buffer] = set()
 
     def check_holds(buffer: Buffer, step: Step | None) -> None:
-        unwritten = buffer.source in ("input", "constant") or 0 in buffer.whole.shape
-        if contents.get(buffer.memory, buffer if unwritten else None) is not buffer:
+        given = buffer.source in ("input", "constant") or 0 in buffer.whole.shape
+        if buffer in gone or not (given or written.issuperset(buffer.written_as)):
             problem = "a buffer is read before it is written, or after it is overwritten"
             raise InvalidArtifact(problem, step.origin if step else None)
 
     for step in plan.steps:
-        for buffer in (*step.reads, *(b.replaces for b in step.writes if b.replaces)):
+        replaced = [buffer.replaces for buffer in step.writes if buffer.replaces]
+        for buffer in (*step.reads, *replaced):
             check_holds(buffer, step)
-        contents.update((buffer.memory, buffer) for buffer in step.writes)
+        written.update(step.writes)
+        gone.update(replaced)
         if isinstance(step, KernelStep):
-            _check_races(step)
+            for piece in step.template.pieces:
+                _check_races(piece)
     for output in plan.graph.outputs:
         if isinstance(output, Value):
             check_holds(plan.places[output].buffer, None)
 
 
-def _check_races(step: KernelStep) -> None:
-    """A kernel loads what it stores only at the very same offset, and stores each tensor once."""
-    body = step.template.body
-    stores: dict[int, Output] = {}
-    for output in body.effects:
-        if isinstance(output, Output) and stores.setdefault(output.slot, output) is not output:
-            raise InvalidArtifact(f"{step.template.name} stores one tensor twice", step.origin)
-    for load, *_ in map(body.__getitem__, body.live):
-        if isinstance(load, Load) and (store := stores.get(load.slot)):
-            if not store.overwrites or store.offset != load.offset or store.offset.data():
-                problem = f"{step.template.name} loads what another of its threads may store"
-                raise InvalidArtifact(problem, step.origin)
+def _check_races(template: Template) -> None:
+    """A kernel loads from a tensor that it stores to only at the very same offset."""
+    body = template.body
+    loads = [op for op, *_ in map(body.__getitem__, body.live) if isinstance(op, Load)]
+    for store in body.effects:
+        if not isinstance(store, Output):
+            continue
+        safe = store.offset if store.overwrites and not store.offset.data() else None
+        if any(load.slot == store.slot and load.offset != safe for load in loads):
+            problem = f"{template.name} loads what another of its threads may store"
+            raise InvalidArtifact(problem, template.origin)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_accy import torch_private
-from torch_accy.artifact import Chooser, KernelSource, Parameter
+from torch_accy.artifact import Chooser, KernelSource, Parameter, Table
 from torch_accy.runtime import cubin
 from torch_accy.runtime.executor import (
     ALIGNMENT,
@@ -23,6 +23,8 @@ from torch_accy.runtime.executor import (
 )
 from torch_accy.runtime.module import TRITON_LOCK
 from torch_accy.runtime.triton_private import Launcher
+
+_REMEMBERED_TABLES = 4  # an allocator may take turns between a few sets of addresses
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class CudaDevice:
             can_break = any(p.type == "i32" or p.multiple_of > 1 for p in scalars)
             with TRITON_LOCK:
                 launcher = _load(launch.source, self.index)
+            if launch.table:
+                launcher = _with_table(launcher, launch.table, self.index)
             return _Ready(launcher, launch.blocks, launch.source, scalars if can_break else ())
 
         def run(
@@ -82,6 +86,37 @@ class _Ready(NamedTuple):
     blocks: int
     source: KernelSource
     checked: tuple[Parameter, ...]  # the scalars, if a value can break what they declare
+
+
+def _with_table(launcher: Launcher, table: Table, index: int) -> Launcher:
+    """Takes the tensors' addresses, and passes on a table of them, uploaded only if it is new."""
+    count = len(table.offsets)
+    captured: list[Tensor] = []
+
+    def upload(addresses: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        staged = torch.tensor(table.filled(addresses), dtype=torch.int64, device="cpu")
+        return _to_device(staged, index)
+
+    @lru_cache(_REMEMBERED_TABLES)
+    def uploaded(addresses: tuple[int, ...], stream: int) -> Tensor:
+        return upload(addresses)[1]
+
+    def launch(blocks: int, stream: int, arguments: tuple[Any, ...]) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            # A replay copies from the same host memory again, so that has to stay as it is.
+            pinned, on_device = upload(arguments[:count])
+            captured.append(pinned)
+        else:
+            on_device = uploaded(arguments[:count], stream)
+        launcher(blocks, stream, (on_device.data_ptr(), *arguments[count:]))
+
+    return launch
+
+
+def _to_device(staged: Tensor, index: int) -> tuple[Tensor, Tensor]:
+    """Copies through pinned memory, on the current stream, without waiting."""
+    pinned = staged.pin_memory()
+    return pinned, pinned.to(torch.device("cuda", index), non_blocking=True)
 
 
 @cache

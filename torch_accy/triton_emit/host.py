@@ -13,8 +13,7 @@ from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Size
 from torch_accy.ir.symbols import bindings, python_source
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.plan import CallStep, KernelStep, Lifetime, Plan
-from torch_accy.lowering.template import Template
+from torch_accy.lowering.plan import AnyTemplate, CallStep, KernelStep, Lifetime, Plan
 from torch_accy.triton_emit.names import Namespace, comment
 
 FUNCTION = "run"
@@ -25,7 +24,7 @@ GIVEN = ("math", "torch", "allocate", "view", "conform")
 @dataclass(frozen=True)
 class HostSource:
     text: str  # defines `run(args, stream)`
-    kernels: dict[str, Template]
+    kernels: dict[str, AnyTemplate]
     objects: dict[str, object]  # the functions that it calls and the constants that it uses
 
 
@@ -42,7 +41,7 @@ class _Host:
         self._names = Namespace((FUNCTION, "args", "stream", "result", *GIVEN, *map(str, symbols)))
         self._lines = [f"def {FUNCTION}(args, stream):"]
         self._buffers: dict[Buffer, str] = {}
-        self._kernels: dict[Template, str] = {}
+        self._kernels: dict[AnyTemplate, str] = {}
         self._objects: dict[int, tuple[str, object]] = {}
         steps = (step for step in plan.steps if isinstance(step, KernelStep))
         self._addressed = {buffer for step in steps for buffer in step.tensors}

@@ -14,7 +14,7 @@ from torch_accy.kernel.ir import Var
 from torch_accy.kernel.linking import reached_helpers
 from torch_accy.triton_emit import spelling
 from torch_accy.triton_emit.names import Namespace, comment
-from torch_accy.triton_emit.spelling import ATOM, COMPARISON, PRODUCT, SUM, UNARY
+from torch_accy.triton_emit.spelling import ATOM, COMPARISON, OR, PRODUCT, SUM, UNARY
 
 _MODULES = ("triton", "tl", "libdevice")
 _LONGEST_INLINED = 56
@@ -60,8 +60,7 @@ class _Function:
         self._user: dict[Var, Var] = {}
         self._count_uses(function.body)
         for var in function.parameters:
-            pointer = isinstance(var.op, ir.Argument) and var.op.pointer
-            self._texts[var] = _Text(self._names.fresh(f"{var.name}_ptr" if pointer else var.name))
+            self._texts[var] = _Text(self._names.fresh(var.name + "_ptr" * _is_pointer(var)))
 
     def parameter(self, var: Var) -> Parameter:
         assert isinstance(var.op, ir.Argument)
@@ -106,10 +105,14 @@ class _Function:
     def _define(self, var: Var, depth: int) -> None:
         text, user = self._expression(var), self._user.get(var)
         alone = self._uses[var] == 1 and (user is None or user.depth == var.depth)
-        if (alone and isinstance(var.op, ir.Load) and user and isinstance(user.op, ops.Convert)) or (alone and not _name_of(var) and len(text.text) <= _LONGEST_INLINED):
+        if isinstance(var.op, ir.Load):
+            inline = user is not None and isinstance(user.op, ops.Convert)
+        else:
+            inline = not _name_of(var) and len(text.text) <= _LONGEST_INLINED
+        if alone and inline:
             self._texts[var] = text
         else:
-            name = self._names.fresh(self._stem(var))
+            name = self._names.fresh(self._stem(var) + "_ptr" * _is_pointer(var))
             self._line(depth, f"{name} = {text.text}")
             self._texts[var] = _Text(name)
 
@@ -161,6 +164,10 @@ class _Function:
                 return _Text(f"tl.arange(0, {count}){spread}")
             case ir.Expand(shape):
                 return _Text(f"tl.broadcast_to({self._text(args[0])}, {list(shape)})")
+            case ir.Multiple(of):
+                return _Text(f"tl.multiple_of({self._text(args[0])}, {of})")
+            case ir.Pointer():
+                return _Text(f"{self._text(args[0], ATOM)}.to(tl.pointer_type({dtype}))")
             case ir.Load():
                 rest = map(self._text, args[2:])
                 return _Text(f"tl.load({', '.join([self._address(*args[:2]), *rest])})")
@@ -194,8 +201,10 @@ class _Function:
             texts = (x.text for x in self._operands(args)) if bare else map(self._text, args)
             return _Text(form.format(", ".join(texts)))
         left, right = self._operands(args)
-        chains = precedence == COMPARISON
-        text = f"{_within(left, precedence + chains)} {form} {_within(right, precedence + 1)}"
+        # Comparisons would chain, and few readers know how `&` and `<<` bind beside `+`.
+        floor = {COMPARISON: OR, SUM: SUM, PRODUCT: PRODUCT}.get(precedence, UNARY)
+        first = left.text if left.precedence == precedence != COMPARISON else _within(left, floor)
+        text = f"{first} {form} {_within(right, max(floor, precedence + 1))}"
         return _Text(text, precedence)
 
     def _operands(self, args: Sequence[Var]) -> list[_Text]:
@@ -245,6 +254,12 @@ def _name_of(var: Var) -> str:
     """A loaded value keeps its name through the conversion that follows."""
     follows_load = isinstance(var.op, ops.Convert) and isinstance(var.args[0].op, ir.Load)
     return var.name or (var.args[0].name if follows_load else "")
+
+
+def _is_pointer(var: Var) -> bool:
+    if isinstance(var.op, ir.Multiple):
+        return _is_pointer(var.args[0])
+    return var.op.pointer if isinstance(var.op, ir.Argument) else isinstance(var.op, ir.Pointer)
 
 
 def _is_constant(var: Var) -> bool:

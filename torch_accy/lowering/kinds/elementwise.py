@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from torch_accy.lowering.kinds.frame import Frame
+from torch_accy.ir import elementwise as ew
+from torch_accy.kernel.builder import named, number_in
+from torch_accy.lowering.kinds.frame import Frame, Span
 from torch_accy.lowering.kinds.tile import Tile
 
 
 def build(frame: Frame) -> None:
-    row, column = frame.domain.row, frame.domain.column
+    b, row, column = frame.b, frame.domain.row, frame.domain.column
     down, across = (frame.size(0), frame.block) if row.size == 1 else frame.split_block(column)
     spans = {row: frame.tile_span(row, down), column: frame.tile_span(column, across)}
-    Tile(frame, spans).perform(frame.body.effects)
+    cuts_a_quad = row.size == 1 and frame.aligned and not frame.in_quads(column.size)
+    if not cuts_a_quad or number_in(frame.tiles(column)) == 1:
+        Tile(frame, spans).perform(frame.body.effects)
+        return
+    # A mask that cuts a quad narrows every access under it, so only the last block has one.
+    last = named(b.apply(ew.EQ, frame.block, b.sub(frame.tiles(column), 1)), "last")
+    with b.branch(b.apply(ew.NOT, last)):
+        Tile(frame, {column: Span(spans[column].coordinates)}).perform(frame.body.effects)
+    with b.branch(last):
+        Tile(frame, spans).perform(frame.body.effects)

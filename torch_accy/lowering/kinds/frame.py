@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -17,7 +19,7 @@ from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.kernel.ir import TileShape, Var
 from torch_accy.lowering.body import Body
 from torch_accy.lowering.domain import Domain
-from torch_accy.lowering.index import Axis
+from torch_accy.lowering.index import Axis, Index
 from torch_accy.lowering.schedule import Schedule
 from torch_accy.options import Numerics
 
@@ -28,6 +30,23 @@ class Span:
 
     coordinates: Var
     mask: Var | None = None
+    peeled: Peeled | None = None
+
+
+class Peeled(NamedTuple):
+    """Coordinates that are `head + steps`, where `head` takes a row's start to a whole quad."""
+
+    start: Index
+    head: Var
+    steps: Var
+
+
+class Walk(NamedTuple):
+    """The stretch of an axis that a block covers."""
+
+    first: Var
+    stop: Var
+    masked_from: Var | None  # None if its tiles are sure to meet the stop exactly
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,8 @@ class Frame:
     pointers: Sequence[Var]  # by slot
     sizes: Mapping[sympy.Basic, Var]
     scalars: Mapping[tuple[Op, torch.dtype], Var]
+    aligned: bool  # are the pointers?
+    whole_quads: frozenset[sympy.Basic]  # the sizes that are multiples of a quad
 
     @functools.cached_property
     def extents(self) -> dict[Axis, int]:
@@ -63,6 +84,28 @@ class Frame:
             return self.sizes[size]
         combine = self.b.add if size.is_Add else self.b.mul
         return functools.reduce(combine, map(self.size, terms_or_factors(size)))
+
+    def in_quads(self, size: Size) -> bool:
+        """Is a size sure to be a whole number of quads?"""
+
+        def factor(size: Size) -> int:
+            if type(size) is int or size.is_Integer:
+                return int(size)
+            if not (parts := terms_or_factors(size)):
+                return self.domain.quad if size in self.whole_quads else 1
+            return math.gcd(*map(factor, parts)) if size.is_Add else math.prod(map(factor, parts))
+
+        return factor(size) % self.domain.quad == 0
+
+    def quad_apart(self, one: Index, other: Index) -> bool:
+        """Do two indices always differ by a whole number of quads?"""
+        gap = one - other
+        return all(map(self.in_quads, (gap.constant, *gap.terms.values())))
+
+    def blocks(self) -> Var:
+        """How many blocks the kernel has."""
+        domain, count = self.domain, self.size(self.domain.parts or 1)
+        return functools.reduce(self.b.mul, map(self.tiles, domain.tiled_axes), count)
 
     def tiles(self, axis: Axis) -> Var:
         """How many tiles it takes to cover an axis."""
@@ -99,21 +142,23 @@ class Frame:
             number = self.size(0)
         return self.span(axis, self.b.mul(number, self.extents[axis]), self.ragged_end(axis))
 
-    def whole_span(self, axis: Axis) -> Span:
-        """The one tile that holds all of an axis."""
-        exact = axis.size == self.extents[axis]
-        return self.span(axis, self.size(0), None if exact else self.size(axis.size))
+    def whole(self, axis: Axis) -> Walk:
+        """All of an axis, in one tile or, if the schedule is looped, in many."""
+        stop = self.size(axis.size)
+        if self.schedule.looped:
+            return Walk(self.size(0), stop, self.ragged_end(axis))
+        return Walk(self.size(0), stop, None if axis.size == self.extents[axis] else stop)
 
     def ragged_end(self, axis: Axis) -> Var | None:
         """The axis's end, unless tiles are sure to meet it exactly."""
         return None if quotient(axis.size, self.extents[axis]) else self.size(axis.size)
 
-    def part_bounds(self, axis: Axis, part: Var) -> tuple[Var, Var, Var | None]:
-        """Where a split reduction's part starts and stops, and from where its lanes are masked."""
+    def part(self, axis: Axis, part: Var) -> Walk:
+        """One part of a split reduction."""
         b, chunk, parts = self.b, self.domain.chunk, self.domain.parts
         first = named(b.mul(part, self.size(chunk)), "first")
         stop = b.add(first, self.size(chunk))
         if chunk * parts != axis.size:
             stop = b.apply(ew.MINIMUM, stop, self.size(axis.size))
         whole_tiles = quotient(chunk, self.extents[axis])
-        return first, named(stop, "stop"), self.ragged_end(axis) if whole_tiles else stop
+        return Walk(first, named(stop, "stop"), self.ragged_end(axis) if whole_tiles else stop)

@@ -6,8 +6,7 @@ whole axis in registers if it can, and else walks it once for each stage.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
@@ -16,141 +15,100 @@ from torch_accy.kernel import helpers
 from torch_accy.kernel.builder import named
 from torch_accy.kernel.ir import Var
 from torch_accy.lowering.index import Axis
-from torch_accy.lowering.kinds.frame import Frame, Span
-from torch_accy.lowering.kinds.reductions import Along, Simple, algebra, combined_as
+from torch_accy.lowering.kinds.frame import Frame, Span, Walk
+from torch_accy.lowering.kinds.reductions import Along, Reduction, combined_as, widened
 from torch_accy.lowering.kinds.stages import Stage, stages_of
 from torch_accy.lowering.kinds.tile import Results, Tile
-from torch_accy.lowering.roots import part_axis
+from torch_accy.lowering.kinds.walks import Cover, States, cover
+from torch_accy.lowering.roots import PART
 
 
 def build(frame: Frame) -> None:
-    domain, axis = frame.domain, frame.domain.reduced
-    kept = domain.column if axis == domain.row else domain.row
-    if domain.parts:
+    axis, (kept,) = frame.domain.reduced, frame.domain.tiled_axes
+    if frame.domain.parts:
         part, number = frame.split_block(kept)
-        spans = {kept: frame.tile_span(kept, number), part_axis(domain.parts): Span(part)}
-        bounds = frame.part_bounds(axis, named(part, "part"))
+        spans = {kept: frame.tile_span(kept, number), PART: Span(named(part, "part"))}
+        walk = _segment(Tile(frame, spans)) if frame.body.bounds else frame.part(axis, part)
     else:
-        spans = {kept: frame.tile_span(kept, frame.block)}
-        bounds = frame.size(0), frame.size(axis.size), frame.ragged_end(axis)
+        spans, walk = {kept: frame.tile_span(kept, frame.block)}, frame.whole(axis)
+    tiles = cover(frame, spans, walk)
     if not frame.schedule.looped:
-        hold(frame, {**spans, axis: frame.whole_span(axis)}, stages_of(frame.body))
+        hold(tiles, spans, stages_of(frame.body))
         return
     *passes, last = stages_of(frame.body, walked=axis)
     results: Results = {}
     for stage in passes:
-        _walk(Along(frame, axis), spans, bounds, stage, results)
+        make_pass(tiles, spans, stage, results)
     Tile(frame, spans, results).perform(last.effects)
 
 
-def hold(frame: Frame, spans: Mapping[Axis, Span], stages: Sequence[Stage]) -> Tile:
-    """Runs the stages on one tile that has the whole reduced axis, so each input is loaded once."""
-    along = Along(frame, frame.domain.reduced)
+def _segment(tile: Tile) -> Walk:
+    frame = tile.frame
+    first, stop = (frame.b.convert(x, frame.block.dtype) for x in tile.values(frame.body.bounds))
+    return Walk(named(first, "first"), named(stop, "stop"), stop)
 
-    def scan(tile: Tile, number: int, x: Var) -> Var:
-        running = along.prefix(_scan_kind(frame, number), _widened(frame, x))
+
+def hold(cover: Cover, spans: Mapping[Axis, Span], stages: Sequence[Stage]) -> Tile:
+    """Runs the stages with the whole reduced axis in registers, so each input is loaded once."""
+    frame, axis = cover.frame, cover.axis
+
+    def scan(number: int, x: Var) -> Var:
+        running = Along(frame, axis).prefix(_scan_kind(frame, number), widened(frame.b, x))
         return frame.b.convert(running, x.dtype)
 
-    tile = Tile(frame, spans, scanner=scan)
+    main = Tile(frame, {**spans, axis: cover.span(cover.walk.first)}, scanner=scan)
+    ends = cover.end_tiles(spans, main.results)
     for stage in stages:
-        reductions = [Reduction(along, number) for number in stage.reductions]
-        operands = [reduction.operands(tile) for reduction in reductions]
-        tile.perform(stage.effects)
-        for reduction, xs in zip(reductions, operands, strict=True):
-            reduction.record(tile.results, reduction.algebra.whole(xs, spans[along.axis].mask))
-    return tile
+        reductions = [Reduction(frame, number, axis) for number in stage.reductions]
+        pieces = [[reduction.piece(tile) for tile in (main, *ends)] for reduction in reductions]
+        for tile in ends:
+            tile.perform([effect for effect in stage.effects if axis in effect.axes])
+        main.perform(stage.effects)
+        for reduction, operands in zip(reductions, pieces, strict=True):
+            reduction.whole(operands, main.results)
+    return main
 
 
-class Reduction:
-    """One of a body's reductions, along one axis of its tiles."""
-
-    def __init__(self, along: Along, number: int) -> None:
-        self._along, self._number = along, number
-        self._instruction = along.frame.body[number]
-        assert isinstance(self._instruction.op, ops.Reduce)
-        self.algebra: Simple = algebra(self._instruction.op, along)
-
-    def operands(self, tile: Tile) -> list[Var]:
-        return [_widened(tile.frame, x) for x in tile.values(self._instruction.args)]
-
-    def start(self) -> list[Var]:
-        shape = self._along.frame.shape(self._instruction.axes)
-        return self.algebra.start(combined_as(self._instruction.dtype), shape)
-
-    def step(self, state: Sequence[Var], tile: Tile) -> list[Var]:
-        return self.algebra.step(state, self.operands(tile), tile.spans[self._along.axis].mask)
-
-    def record(self, results: Results, found: Sequence[Var]) -> None:
-        first = self._along.b.convert(found[0], self._instruction.dtype)
-        results[self._number] = [first, *found[1:]]
-
-
-def loop_with_states(
-    along: Along,
-    bounds: tuple[Var, Var, Var | None],
-    states: Sequence[Sequence[Var]],
-    step: Callable[[Span, list[list[Var]]], list[list[Var]]],
-) -> list[list[Var]]:
-    """Walks an axis tile by tile, carrying several lists of values."""
-    frame, (first, stop, masked_from) = along.frame, bounds
-
-    def regroup(flat: Sequence[Var]) -> list[list[Var]]:
-        rest = iter(flat)
-        return [list(itertools.islice(rest, len(state))) for state in states]
-
-    def body(start: Var, carried: list[Var]) -> list[Var]:
-        after = step(frame.span(along.axis, start, masked_from), regroup(carried))
-        return [var for state in after for var in state]
-
-    initial = [var for state in states for var in state]
-    return regroup(frame.b.loop((first, stop, frame.extents[along.axis]), initial, body))
-
-
-def _walk(
-    along: Along,
-    spans: Mapping[Axis, Span],
-    bounds: tuple[Var, Var, Var | None],
-    stage: Stage,
-    results: Results,
-) -> None:
-    """One pass. Each lane keeps its own state, so the block's lanes meet once, after the loop."""
-    frame, b, body = along.frame, along.b, along.frame.body
-    reductions = [Reduction(along, number) for number in stage.reductions]
+def make_pass(cover: Cover, spans: Mapping[Axis, Span], stage: Stage, results: Results) -> None:
+    """One loop. Each lane keeps its own state, so the block's lanes meet once, after it."""
+    frame, axis, b, body = cover.frame, cover.axis, cover.frame.b, cover.frame.body
+    along = Along(frame, axis)
+    reductions = [Reduction(frame, number, axis) for number in stage.reductions]
     scans = [number for number in stage.reached(body) if isinstance(body[number].op, ops.Scan)]
 
     def first_carry(number: int) -> Var:
         kind, dtype = _scan_kind(frame, number), combined_as(body[number].dtype)
         start = b.constant(identity("max" if kind == "logaddexp" else kind, dtype), dtype)
-        return b.expand(start, frame.shape(body[number].axes - {along.axis}))
+        return b.expand(start, frame.shape(body[number].axes - {axis}))
 
-    def step(span: Span, states: list[list[Var]]) -> list[list[Var]]:
+    def step(span: Span, states: States) -> States:
         carries = dict(zip(scans, states.pop(), strict=True))
 
-        def scan(tile: Tile, number: int, x: Var) -> Var:
+        def scan(number: int, x: Var) -> Var:
             kind = _scan_kind(frame, number)
-            running = helpers.combine(
-                b, kind, carries[number], along.prefix(kind, _widened(frame, x))
-            )
+            running = helpers.combine(b, kind, carries[number], along.prefix(kind, widened(b, x)))
             carries[number] = _last_lane(along, running)
             return b.convert(running, x.dtype)
 
-        tile = Tile(frame, {**spans, along.axis: span}, results, scan)
+        tile = Tile(frame, {**spans, axis: span}, results, scan)
         after = [r.step(state, tile) for r, state in zip(reductions, states, strict=True)]
         tile.perform(stage.effects)
         return [*after, list(carries.values())]
 
     initial = [*(reduction.start() for reduction in reductions), list(map(first_carry, scans))]
-    for reduction, state in zip(
-        reductions, loop_with_states(along, bounds, initial, step), strict=False
-    ):
-        reduction.record(results, reduction.algebra.finish(state))
+    *states, _ = cover.loop(initial, step)
+    ends = cover.end_tiles(spans, results)
+    pieces = [[reduction.piece(tile) for tile in ends] for reduction in reductions]
+    for tile in ends:
+        tile.perform(stage.effects)
+    for reduction, state, others in zip(reductions, states, pieces, strict=True):
+        reduction.finish(state, others, results)
 
 
 def _last_lane(along: Along, x: Var) -> Var:
     if not along.lanes:
         return x
-    frame, extent = along.frame, along.frame.extents[along.axis]
-    lanes = frame.lanes(along.axis)
+    lanes, extent = along.frame.lanes(along.axis), along.frame.extents[along.axis]
     return along.fold("sum", x, along.b.apply(ew.EQ, lanes, extent - 1))
 
 
@@ -158,7 +116,3 @@ def _scan_kind(frame: Frame, number: int) -> str:
     op = frame.body[number].op
     assert isinstance(op, ops.Scan)
     return op.kind
-
-
-def _widened(frame: Frame, x: Var) -> Var:
-    return frame.b.convert(x, combined_as(x.dtype))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +17,7 @@ from torch_accy.kernel.builder import KernelBuilder, joint_shape, named
 from torch_accy.kernel.ir import TileShape, Var
 from torch_accy.lowering.index import Axis
 from torch_accy.lowering.kinds.frame import Frame
+from torch_accy.lowering.kinds.tile import Results, Tile
 
 _LAST_POSITION = torch.iinfo(torch.int64).max
 _NOUNS = {"sum": "total", "prod": "product", "max": "highest", "min": "lowest"}
@@ -45,8 +48,7 @@ class Along:
             return x
         dim = self.frame.dims.index(self.axis)
         shape = () if len(x.shape) == 1 else (*x.shape[:dim], 1, *x.shape[dim + 1 :])
-        folded = self.b.emit(ir.Fold(dim, self._combiner(kind, x)), [x], x.dtype, shape)
-        return named(folded, _NOUNS[kind])
+        return self.b.emit(ir.Fold(dim, self._combiner(kind, x)), [x], x.dtype, shape)
 
     def prefix(self, kind: str, x: Var) -> Var:
         if not self.lanes:
@@ -66,113 +68,146 @@ def combined_as(dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if dtype.itemsize < 4 else dtype
 
 
-@dataclass(frozen=True)
-class Simple:
-    """A sum, a product, a max or a min. The other reductions override its four methods."""
+def widened(b: KernelBuilder, x: Var) -> Var:
+    return b.convert(x, combined_as(x.dtype))
+
+
+class Piece(NamedTuple):
+    """Values over one tile. Most reductions have one piece; a row with peeled ends has two."""
 
     along: Along
+    values: Sequence[Var]
+    mask: Var | None = None
+
+
+@dataclass(frozen=True)
+class Simple:
+    """A sum, a product, a max or a min. The other reductions override its public methods."""
+
+    frame: Frame
     kind: str
 
-    def whole(self, xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        return [self.along.fold(self.kind, xs[0], mask)]
+    def whole(self, pieces: Sequence[Piece]) -> list[Var]:
+        """The results, from pieces that hold all of the operands' elements."""
+        return [self._fold(self.kind, pieces, lambda x, *_: x)]
 
-    def start(self, dtype: torch.dtype, shape: TileShape) -> list[Var]:
+    def start(self, along: Along, dtype: torch.dtype, shape: TileShape) -> list[Var]:
         """What each lane holds before the first tile."""
-        return [self.along.filled(identity(self.kind, dtype), dtype, shape, f"lane_{self.kind}")]
+        return [along.filled(identity(self.kind, dtype), dtype, shape, f"lane_{self.kind}")]
 
-    def step(self, state: Sequence[Var], xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        x = self.along.masked(self.kind, xs[0], mask)
-        return [helpers.combine(self.along.b, self.kind, state[0], x)]
+    def step(self, state: Sequence[Var], piece: Piece) -> list[Var]:
+        x = piece.along.masked(self.kind, piece.values[0], piece.mask)
+        return [helpers.combine(self.frame.b, self.kind, state[0], x)]
 
-    def finish(self, state: Sequence[Var]) -> list[Var]:
-        return self.whole(state, None)
+    def alone(self, values: Sequence[Var]) -> Sequence[Var]:
+        """What a lane holds that has seen just these."""
+        return values
+
+    def finish(self, states: Sequence[Piece]) -> list[Var]:
+        return self.whole(states)
+
+    def _fold(self, kind: str, pieces: Sequence[Piece], term: Callable[..., Var]) -> Var:
+        folds = (along.fold(kind, term(*values), mask) for along, values, mask in pieces)
+        folded = functools.reduce(functools.partial(helpers.combine, self.frame.b, kind), folds)
+        return named(folded, _NOUNS[kind])
 
 
 class Extreme(Simple):
     """A max or a min with its lowest position. NaN beats every number."""
 
-    def whole(self, xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        b, (x, position) = self.along.b, xs
-        best = self.along.fold(self.kind, x, mask)
-        return [best, self.along.fold("min", position, b.all_of(mask, self._reaches(x, best)))]
+    def whole(self, pieces: Sequence[Piece]) -> list[Var]:
+        (best,) = super().whole(pieces)
+        return [best, self._fold("min", pieces, lambda x, at: self._position(x, at, best))]
 
-    def start(self, dtype: torch.dtype, shape: TileShape) -> list[Var]:
-        position = self.along.filled(_LAST_POSITION, torch.int64, shape, "lane_position")
-        return [*super().start(dtype, shape), position]
+    def start(self, along: Along, dtype: torch.dtype, shape: TileShape) -> list[Var]:
+        position = along.filled(_LAST_POSITION, torch.int64, shape, "lane_position")
+        return [*super().start(along, dtype, shape), position]
 
-    def step(self, state: Sequence[Var], xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        b = self.along.b
-        (best,) = super().step(state, xs, mask)
-        old = b.select(self._reaches(state[0], best), state[1], _LAST_POSITION)
-        new = b.select(b.all_of(mask, self._reaches(xs[0], best)), xs[1], _LAST_POSITION)
-        return [best, b.apply(ew.MINIMUM, old, new)]
+    def step(self, state: Sequence[Var], piece: Piece) -> list[Var]:
+        (best,), (x, position) = super().step(state, piece), piece.values
+        new = piece.along.masked("min", self._position(x, position, best), piece.mask)
+        return [best, self.frame.b.apply(ew.MINIMUM, self._position(state[0], state[1], best), new)]
 
-    def _reaches(self, x: Var, best: Var) -> Var:
-        b = self.along.b
-        equal = b.apply(ew.EQ, x, best)
-        return b.apply(ew.OR, equal, b.apply(ew.NE, x, x)) if x.dtype.is_floating_point else equal
+    def _position(self, x: Var, position: Var, best: Var) -> Var:
+        """The position where `x` is the best, and else one that loses."""
+        b = self.frame.b
+        reaches = b.apply(ew.EQ, x, best)
+        if x.dtype.is_floating_point:
+            reaches = b.apply(ew.OR, reaches, b.apply(ew.NE, x, x))
+        return b.select(reaches, position, _LAST_POSITION)
 
 
 class Softmax(Simple):
     """The max and the sum of exponentials. Tile by tile, a lane rescales as its max grows."""
 
-    def whole(self, xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        peak = self.along.fold("max", xs[0], mask)
-        return [peak, self.along.fold("sum", self._exp(xs[0], peak), mask)]
+    def whole(self, pieces: Sequence[Piece]) -> list[Var]:
+        (peak,) = super().whole(pieces)
+        return [peak, self._fold("sum", pieces, lambda x: self._exp(x, peak))]
 
-    def start(self, dtype: torch.dtype, shape: TileShape) -> list[Var]:
-        return [*super().start(dtype, shape), self.along.filled(0, dtype, shape, "lane_sum")]
+    def start(self, along: Along, dtype: torch.dtype, shape: TileShape) -> list[Var]:
+        return [*super().start(along, dtype, shape), along.filled(0, dtype, shape, "lane_sum")]
 
-    def step(self, state: Sequence[Var], xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        b, (peak, total) = self.along.b, state
-        x = self.along.masked("max", xs[0], mask)
-        gap = b.select(b.apply(ew.EQ, x, peak), 0, b.apply(ew.ABS, b.sub(x, peak)))
+    def step(self, state: Sequence[Var], piece: Piece) -> list[Var]:
+        b, (peak, total) = self.frame.b, state
+        x = piece.along.masked("max", piece.values[0], piece.mask)
+        gap = named(b.select(b.apply(ew.EQ, x, peak), 0, b.apply(ew.ABS, b.sub(x, peak))), "gap")
         # One exponential serves both cases. The quick one errs only on terms too small to count.
         ratio = named(b.apply(helpers.QUICK_EXP, b.apply(ew.NEG, gap)), "ratio")
-        total = b.select(
-            b.apply(ew.GT, x, peak), b.add(b.mul(total, ratio), 1), b.add(total, ratio)
-        )
-        return [b.apply(ew.MAXIMUM, peak, x), total]
+        rescaled, grown = b.add(b.mul(total, ratio), 1), b.add(total, ratio)
+        return [b.apply(ew.MAXIMUM, peak, x), b.select(b.apply(ew.GT, x, peak), rescaled, grown)]
 
-    def finish(self, state: Sequence[Var]) -> list[Var]:
-        peak = self.along.fold("max", state[0])
-        return [peak, self.along.fold("sum", self.along.b.mul(state[1], self._exp(state[0], peak)))]
+    def alone(self, values: Sequence[Var]) -> Sequence[Var]:
+        return *values, self.frame.b.constant(1, values[0].dtype)
+
+    def finish(self, states: Sequence[Piece]) -> list[Var]:
+        b, (peak,) = self.frame.b, super().whole(states)
+        return [peak, self._fold("sum", states, lambda x, total: b.mul(total, self._exp(x, peak)))]
 
     def _exp(self, x: Var, peak: Var) -> Var:
-        b = self.along.b
-        return b.apply(helpers.in_mode(ew.EXP, self.along.frame.numerics), b.sub(x, peak))
+        b = self.frame.b
+        return b.apply(helpers.in_mode(ew.EXP, self.frame.numerics), b.sub(x, peak))
 
 
 class Moments(Simple):
     """The sum and the squared deviations. Tile by tile, a lane updates them as Welford does."""
 
-    def whole(self, xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        along, b, (x,) = self.along, self.along.b, xs
-        total = along.fold("sum", x, mask)
-        count = b.convert(along.frame.size(along.axis.size), x.dtype)
-        mean = named(b.apply(helpers.in_mode(ew.DIV, along.frame.numerics), total, count), "mean")
-        deviation = named(b.sub(x, mean), "deviation")
-        return [total, along.fold("sum", b.mul(deviation, deviation), mask)]
+    def whole(self, pieces: Sequence[Piece]) -> list[Var]:
+        frame, b, (total,) = self.frame, self.frame.b, super().whole(pieces)
+        count = b.convert(frame.size(pieces[0].along.axis.size), total.dtype)
+        mean = named(b.apply(helpers.in_mode(ew.DIV, frame.numerics), total, count), "mean")
 
-    def start(self, dtype: torch.dtype, shape: TileShape) -> list[Var]:
-        sums = [self.along.filled(0, dtype, shape, name) for name in ("lane_sum", "lane_squares")]
-        return [*sums, self.along.filled(0, dtype, (), "lane_count")]
+        def square(x: Var) -> Var:
+            deviation = named(b.sub(x, mean), "deviation")
+            return b.mul(deviation, deviation)
 
-    def step(self, state: Sequence[Var], xs: Sequence[Var], mask: Var | None) -> list[Var]:
-        b, (total, squares, count), (x,) = self.along.b, state, xs
+        return [total, self._fold("sum", pieces, square)]
+
+    def start(self, along: Along, dtype: torch.dtype, shape: TileShape) -> list[Var]:
+        sums = [along.filled(0, dtype, shape, name) for name in ("lane_sum", "lane_squares")]
+        return [*sums, along.filled(0, dtype, (), "lane_count")]
+
+    def step(self, state: Sequence[Var], piece: Piece) -> list[Var]:
+        b, (total, squares, count), (x,) = self.frame.b, state, piece.values
         deviation = named(b.sub(x, self._mean(total, count)), "deviation")
         weighted = b.mul(deviation, b.div(count, b.add(count, 1)))
         news = b.add(total, x), b.add(squares, b.mul(weighted, deviation)), b.add(count, 1)
-        return [b.select(mask, new, old) for new, old in zip(news, state, strict=True)]
+        return [b.select(piece.mask, new, old) for new, old in zip(news, state, strict=True)]
 
-    def finish(self, state: Sequence[Var]) -> list[Var]:
-        along, b, (sums, squares, counts) = self.along, self.along.b, state
-        total = along.fold("sum", sums)
-        apart = b.sub(self._mean(sums, counts), self._mean(total, along.fold("sum", counts)))
-        return [total, along.fold("sum", b.add(squares, b.mul(b.mul(counts, apart), apart)))]
+    def alone(self, values: Sequence[Var]) -> Sequence[Var]:
+        return *values, *(self.frame.b.constant(n, values[0].dtype) for n in (0, 1))
+
+    def finish(self, states: Sequence[Piece]) -> list[Var]:
+        b, (total,) = self.frame.b, super().whole(states)
+        mean = self._mean(total, self._fold("sum", states, lambda *state: state[2]))
+
+        def about_the_mean(lane_total: Var, squares: Var, count: Var) -> Var:
+            apart = b.sub(self._mean(lane_total, count), mean)
+            return b.add(squares, b.mul(b.mul(count, apart), apart))
+
+        return [total, self._fold("sum", states, about_the_mean)]
 
     def _mean(self, total: Var, count: Var) -> Var:
-        return self.along.b.div(total, self.along.b.apply(ew.MAXIMUM, count, 1))
+        return self.frame.b.div(total, self.frame.b.apply(ew.MAXIMUM, count, 1))
 
 
 _COMPOUND: dict[str, tuple[type[Simple], str]] = {
@@ -183,6 +218,40 @@ _COMPOUND: dict[str, tuple[type[Simple], str]] = {
 }
 
 
-def algebra(op: ops.Reduce, along: Along) -> Simple:
-    cls, kind = _COMPOUND.get(op.kind, (Simple, op.kind))
-    return cls(along, kind)
+class Reduction:
+    """One of a body's reductions, over the tiles of one axis."""
+
+    def __init__(self, frame: Frame, number: int, axis: Axis) -> None:
+        self._number, self._along, self._instruction = (
+            number,
+            Along(frame, axis),
+            frame.body[number],
+        )
+        op = self._instruction.op
+        assert isinstance(op, ops.Reduce)
+        algebra, kind = _COMPOUND.get(op.kind, (Simple, op.kind))
+        self._algebra = algebra(frame, kind)
+
+    def piece(self, tile: Tile) -> Piece:
+        operands = [widened(tile.frame.b, x) for x in tile.values(self._instruction.args)]
+        axis = self._along.axis
+        return Piece(Along(tile.frame, axis), operands, tile.spans[axis].mask)
+
+    def whole(self, pieces: Sequence[Piece], results: Results) -> None:
+        self._record(self._algebra.whole(pieces), results)
+
+    def start(self) -> list[Var]:
+        _, _, dtype, axes = self._instruction
+        return self._algebra.start(self._along, combined_as(dtype), self._along.frame.shape(axes))
+
+    def step(self, state: Sequence[Var], tile: Tile) -> list[Var]:
+        return self._algebra.step(state, self.piece(tile))
+
+    def finish(self, state: Sequence[Var], others: Iterable[Piece], results: Results) -> None:
+        """`others` hold the elements that no step has seen."""
+        alone = (piece._replace(values=self._algebra.alone(piece.values)) for piece in others)
+        self._record(self._algebra.finish([Piece(self._along, state), *alone]), results)
+
+    def _record(self, found: Sequence[Var], results: Results) -> None:
+        first = self._along.b.convert(found[0], self._instruction.dtype)
+        results[self._number] = [first, *found[1:]]

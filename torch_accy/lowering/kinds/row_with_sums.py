@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 from torch_accy.kernel.builder import named
-from torch_accy.kernel.ir import Var
 from torch_accy.lowering.kinds.frame import Frame, Span
-from torch_accy.lowering.kinds.pipeline import Reduction, hold, loop_with_states
-from torch_accy.lowering.kinds.reductions import Along
+from torch_accy.lowering.kinds.pipeline import hold
+from torch_accy.lowering.kinds.reductions import Reduction
 from torch_accy.lowering.kinds.stages import Stage, stages_of
 from torch_accy.lowering.kinds.tile import Results, Tile
-from torch_accy.lowering.roots import part_axis
+from torch_accy.lowering.kinds.walks import Cover, States
+from torch_accy.lowering.roots import PART
 
 
 def build(frame: Frame) -> None:
-    body, domain = frame.body, frame.domain
-    assert domain.parts is not None
-    part, down = part_axis(domain.parts), Along(frame, domain.row)
-    spans = {part: Span(named(frame.block, "part")), domain.column: frame.whole_span(domain.column)}
+    body, row, column = frame.body, frame.domain.row, frame.domain.column
+    part = {PART: Span(named(frame.block, "part"))}
+    across = Cover(frame, column, frame.whole(column))
     sums: list[Reduction] = []
     per_row = []
     for stage in stages_of(body):
-        sums += (Reduction(down, n) for n in stage.reductions if part in body[n].axes)
-        reductions = [n for n in stage.reductions if part not in body[n].axes]
-        per_row.append(Stage(reductions, [e for e in stage.effects if part not in e.axes]))
+        sums += (Reduction(frame, n, row) for n in stage.reductions if PART in body[n].axes)
+        reductions = [n for n in stage.reductions if PART not in body[n].axes]
+        per_row.append(Stage(reductions, [e for e in stage.effects if PART not in e.axes]))
 
-    def step(span: Span, states: list[list[Var]]) -> list[list[Var]]:
+    def step(span: Span, states: States) -> States:
         *early, last = per_row
-        tile = hold(frame, {**spans, domain.row: span}, early)
+        tile = hold(across, {row: span}, early)
         after = [total.step(state, tile) for total, state in zip(sums, states, strict=True)]
         tile.perform(last.effects)
         return after
 
-    bounds = frame.part_bounds(domain.row, frame.block)
-    states = loop_with_states(down, bounds, [total.start() for total in sums], step)
+    down = Cover(frame, row, frame.part(row, frame.block))
+    states = down.loop([total.start() for total in sums], step)
     results: Results = {}
     for total, state in zip(sums, states, strict=True):
-        total.record(results, total.algebra.finish(state))
-    Tile(frame, spans, results).perform([effect for effect in body.effects if part in effect.axes])
+        total.finish(state, (), results)
+    tile = Tile(frame, {**part, column: across.span(frame.size(0))}, results)
+    tile.perform([effect for effect in body.effects if PART in effect.axes])

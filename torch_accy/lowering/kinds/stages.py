@@ -8,6 +8,7 @@ from torch_accy.ir import ops
 from torch_accy.lowering.body import Body, Check, Effect, Load, Result
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.index import Axis
+from torch_accy.lowering.roots import PART
 
 
 @dataclass
@@ -75,5 +76,5 @@ def live_values(body: Body, domain: Domain) -> int:
     shared = {
         n for n in computed if isinstance(body[n].op, Load) and domain.row not in body[n].axes
     }
-    sums = {n for n in computed if getattr(body[n].op, "parts", None)}
+    sums = {n for n in computed if isinstance(body[n].op, ops.Reduce) and PART in body[n].axes}
     return most + words(shared | sums)

@@ -17,7 +17,7 @@ from torch_accy.lowering.index import Atom, Axis, Data, Index, Quotient, Remaind
 from torch_accy.lowering.kinds.frame import Frame, Span
 
 Results = dict[int, Sequence[Var]]  # of each finished reduction, by its instruction's number
-Scanner = Callable[["Tile", int, Var], Var]
+Scanner = Callable[[int, Var], Var]  # gives a scan's result, from its number and operand
 
 _ROUNDINGS = (ew.FLOOR, ew.CEIL, ew.TRUNC, ew.ROUND)
 
@@ -83,9 +83,9 @@ class Tile:
                     return b.convert(frame.scalars[op, dtype], dtype)
                 return b.constant(value, dtype)
             case Position(index):
-                return b.convert(self._index(index), dtype)
+                return b.convert(self.index(index), dtype)
             case Below(index, bound):
-                return b.apply(ew.LT, self._index(index), frame.size(bound))
+                return b.apply(ew.LT, self.index(index), frame.size(bound))
             case Load(slot, offset):
                 mask, pointer = self._mask(axes, next(iter(numbers), None)), frame.pointers[slot]
                 return named(b.load(pointer, self._offset(offset), mask), pointer.name)
@@ -93,7 +93,7 @@ class Tile:
                 return named(helpers.random_bits(b, args[0], draw, self._narrow(args[1])), "bits")
             case ops.Scan():
                 assert self._scanner is not None
-                return self._scanner(self, number, args[0])
+                return self._scanner(number, args[0])
             case ops.Select():
                 return b.select(*args)
             case ops.Bitcast():
@@ -119,10 +119,16 @@ class Tile:
         return self.frame.b.convert(position, dtype)
 
     def _offset(self, index: Index) -> Var:
-        offset = self._index(index)
+        frame, column = self.frame, self.frame.domain.column
+        peeled = self.spans[column].peeled if column in self.spans else None
+        start = row_start(index, column)
+        if peeled and start is not None and frame.quad_apart(start, peeled.start):
+            first = frame.b.multiple(frame.b.add(self.index(start), peeled.head), frame.domain.quad)
+            return named(frame.b.add(named(first, "aligned"), peeled.steps), "offset")
+        offset = self.index(index)
         return named(offset, "offset") if offset.op in (ew.ADD, ew.SUB) else offset
 
-    def _index(self, index: Index) -> Var:
+    def index(self, index: Index) -> Var:
         frame, b = self.frame, self.frame.b
         terms, constant = index.digits()
         parts: list[tuple[Var, Size]] = [(self._atom(a), weight) for a, weight in terms.items()]
@@ -144,10 +150,16 @@ class Tile:
             return self.spans[atom].coordinates
         if isinstance(atom, Data):
             return self._narrow(self._values[atom.instruction])
-        base = self._index(atom.base)
+        base = self.index(atom.base)
         if isinstance(atom, Quotient):
             return named(b.apply(ew.TRUNC_DIVIDE, base, self.frame.size(atom.divisor)), "outer")
         return named(b.apply(ew.FMOD, base, self.frame.size(atom.modulus)), "inner")
+
+
+def row_start(offset: Index, column: Axis) -> Index | None:
+    """Where a row begins, if the offset runs straight along it."""
+    start = offset - Index.of(column)
+    return None if column in start.axes() or column not in offset.terms or start.data() else start
 
 
 def _is_negative(weight: Size) -> bool:

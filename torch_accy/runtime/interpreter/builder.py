@@ -45,6 +45,7 @@ class Builder(triton_private.InterpreterBuilder):
         super().__init__()
         self.options = triton_private.InterpreterOptions(debug=True, sanitize_overflow=False)
         self.has_checks = False
+        self.listed: dict[int, list[Memory]] = {}  # by each address in the launch's table
 
     # Shapes. These are views, so a broadcast costs no memory.
 
@@ -133,6 +134,11 @@ class Builder(triton_private.InterpreterBuilder):
         return Lanes(x.memory.address + x.memory.width * x.data, tl.int64)
 
     def create_int_to_ptr(self, x: Lanes, to: Any) -> Pointers:
+        """Only into one of the tensors that the launch's table lists."""
+        address, size = int(x.data.flat[0]), max(1, to.element_ty.primitive_bitwidth // 8)
+        for memory in self.listed.get(address, ()):
+            if x.data.size == 1 and memory.width == size:
+                return Pointers((x.data - memory.address) // size, to, memory)
         raise InvalidArtifact("the interpreter cannot check a pointer made from an integer")
 
     # Memory. The arguments that are ignored are hints for the cache.

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torch_accy.artifact import Chooser, KernelSource, Launch
+from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.runtime import triton_private
 from torch_accy.runtime.executor import (
     ALIGNMENT,
@@ -57,6 +60,15 @@ class Interpreter:
     ) -> None:
         source, observers = launch.source, OBSERVERS.get()
         pointers = [p for p in source.parameters if p.type.startswith("*")]
+        listed: dict[int, list[Memory]] = defaultdict(list)
+        if launch.table:
+            words = launch.table.filled(map(Tensor.data_ptr, tensors))
+            for number, (tensor, address) in enumerate(
+                zip(tensors, words[-len(tensors) :], strict=True)
+            ):
+                entry = Parameter(f"table[{number}]", f"*i{8 * tensor.element_size()}")
+                listed[address].append(Memory(source, entry, tensor, counted=bool(observers)))
+            tensors = (torch.from_numpy(np.array(words, np.int64)),)
         memories = [
             Memory(source, parameter, tensor, counted=bool(observers))
             for parameter, tensor in zip(pointers, tensors, strict=True)
@@ -69,11 +81,13 @@ class Interpreter:
             function, types = _prepare(source)
             arguments = list(map(_argument, (*memories, *numbers), types))
             BUILDER.grid_dim = (launch.blocks, 1, 1)
-            BUILDER.has_checks = source.has_checks
+            BUILDER.has_checks, BUILDER.listed = source.has_checks, listed
             for program in programs:
                 BUILDER.grid_idx = (program, 0, 0)
                 function(*arguments)
+            BUILDER.listed = {}
 
+        memories += itertools.chain(*listed.values())
         for observer in observers:
             traffic = {memory.name: memory.traffic() for memory in memories}
             observer.records.append(LaunchRecord(source, launch.blocks, traffic))

@@ -1,0 +1,181 @@
+"""One kernel over a list of tensors. Its source does not grow with the list.
+
+Its only pointer is to a table of int64: each entry's first block, then each entry's length, then
+for each entry the address of each of its tensors.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import sympy
+import torch
+
+from torch_accy.artifact import Table
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.kernel import ir
+from torch_accy.kernel.builder import KernelBuilder, named
+from torch_accy.lowering import template
+from torch_accy.lowering.body import Below, Body, Check, Effect, Instruction, Load, Output, Position
+from torch_accy.lowering.domain import QUAD_BYTES
+from torch_accy.lowering.index import Axis, Index, Quotient
+from torch_accy.lowering.schedule import power_of_two
+from torch_accy.lowering.template import NARROW_LIMIT, Template, Variant
+from torch_accy.options import Numerics
+
+_LENGTH = sympy.Symbol("length", integer=True, positive=True)
+
+
+class Entry(NamedTuple):
+    original: Template
+    generic: Template  # with any length, and with each tensor's first access at offset 0
+    offsets: tuple[int, ...]  # of those accesses, in bytes
+
+
+def as_entry(original: Template) -> Entry | None:
+    """Only kernels over one run of elements can be listed."""
+    domain, body = original.domain, original.body
+    if domain.rows != 1 or original.sizes or body.bounds or max(original.extents) >= NARROW_LIMIT:
+        return None
+    indices = [index for instruction in body.instructions if (index := instruction.index)]
+    indices += (effect.offset for effect in body.effects if isinstance(effect, Output))
+    if any(isinstance(atom, Quotient) for index in indices for atom in index.terms):
+        return None
+    generic = domain
+    if domain.columns != 1:
+        generic = replace(domain, columns=_LENGTH, parts=domain.parts and 1)
+    firsts: defaultdict[int, int] = defaultdict(int)
+    for access in (*reversed(body.effects), *(op for op, *_ in reversed(body.instructions))):
+        if isinstance(access, Load | Output):
+            firsts[access.slot] = access.offset.constant
+    renamed = _renamed(body, {domain.column: generic.column}, firsts)
+    offsets = tuple(firsts[slot] * dtype.itemsize for slot, dtype in enumerate(original.dtypes))
+    return Entry(
+        original, replace(original, domain=generic, body=renamed, extents=frozenset()), offsets
+    )
+
+
+def _renamed(body: Body, axes: dict[Axis, Axis], firsts: defaultdict[int, int]) -> Body:
+    def index(old: Index, first: int = 0) -> Index:
+        return old.substitute({axis: Index.of(new) for axis, new in axes.items()}) - first
+
+    def along(old: frozenset[Axis]) -> frozenset[Axis]:
+        return frozenset(axes.get(axis, axis) for axis in old)
+
+    def instruction(old: Instruction) -> Instruction:
+        op = old.op
+        if isinstance(op, Load):
+            op = replace(op, offset=index(op.offset, firsts[op.slot]))
+        elif isinstance(op, Position | Below):
+            op = replace(op, index=index(op.index))
+        return old._replace(op=op, axes=along(old.axes))
+
+    def effect(old: Effect) -> Effect:
+        if isinstance(old, Check):
+            return old._replace(axes=along(old.axes))
+        return old._replace(offset=index(old.offset, firsts[old.slot]), axes=along(old.axes))
+
+    return Body(tuple(map(instruction, body.instructions)), tuple(map(effect, body.effects)))
+
+
+@dataclass(frozen=True)
+class Batch:
+    entries: tuple[Entry, ...]
+
+    kind = "batch"
+    sizes = ()
+
+    @property
+    def pieces(self) -> tuple[Template, ...]:
+        return tuple(entry.original for entry in self.entries)
+
+    @property
+    def name(self) -> str:
+        return f"batch_{self._generic.name}"
+
+    @property
+    def numerics(self) -> Numerics:
+        return self._generic.numerics
+
+    @property
+    def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
+        return self._generic.scalars
+
+    @cached_property
+    def table(self) -> Table:
+        firsts = [0, *itertools.accumulate(self._blocks[:-1])]
+        offsets = tuple(offset for entry in self.entries for offset in entry.offsets)
+        return Table((*firsts, *self._lengths), offsets)
+
+    def variant(self, aligned: bool, sizes: Sequence[int]) -> tuple[Variant, int]:
+        variant = self._variant._replace(aligned=aligned and self._variant.aligned)
+        return variant, sum(self._blocks)
+
+    def build(self, variant: Variant) -> ir.Kernel:
+        b, generic, count = KernelBuilder(), self._generic, len(self.entries)
+        table = b.parameter("table", torch.int64, pointer=True)
+        scalars = template.declare_scalars(b, self.scalars)
+        block = template.block_number(b, wide=False)
+        entry = self._entry_of(b, table, block)
+
+        def word(position: ir.Var) -> ir.Var:
+            return b.load(table, position, None)
+
+        def multiple(x: ir.Var, of: int, holds: bool) -> ir.Var:
+            return b.multiple(x, of) if holds else x
+
+        own = named(b.sub(block, b.convert(word(entry), torch.int32)), "own_block")
+        length = b.convert(word(b.add(entry, count)), torch.int32)
+        length = named(multiple(length, generic.domain.quad, bool(variant.whole_quads)), "length")
+        row = named(b.add(b.mul(entry, len(generic.dtypes)), 2 * count), "addresses")
+        pointers = []
+        for slot, (name, dtype) in enumerate(
+            zip(generic.tensor_names, generic.dtypes, strict=True)
+        ):
+            pointer = b.emit(ir.Pointer(), [named(word(b.add(row, slot)), "address")], dtype)
+            whole = all(entry.offsets[slot] % QUAD_BYTES == 0 for entry in self.entries)
+            pointers.append(named(multiple(pointer, QUAD_BYTES, variant.aligned and whole), name))
+        template.build_kind(generic.frame(b, variant, own, pointers, {_LENGTH: length}, scalars))
+        comments = [generic.describe(variant.schedule), f"for each of {count} entries of a table"]
+        return template.finish(b, generic, variant.schedule.threads, comments, self.name)
+
+    def _entry_of(self, b: KernelBuilder, table: ir.Var, block: ir.Var) -> ir.Var:
+        """The last entry that starts at or before this block. One load and one sum find it."""
+        count = len(self.entries)
+        lanes = b.emit(ir.Lanes(0, power_of_two(count)), (), torch.int32, (power_of_two(count),))
+        listed = named(b.apply(ew.LT, lanes, count), "listed")
+        firsts = named(b.convert(b.load(table, lanes, listed), torch.int32), "firsts")
+        begun = b.convert(b.apply(ew.AND, listed, b.apply(ew.LE, firsts, block)), torch.int32)
+        return named(b.sub(b.emit(ir.Fold(0, "sum"), [begun], torch.int32, ()), 1), "entry")
+
+    @property
+    def _generic(self) -> Template:
+        return self.entries[0].generic
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [entry.original.domain.columns for entry in self.entries]
+
+    @cached_property
+    def _variant(self) -> Variant:
+        generic = self._generic
+        variant, _ = generic.variant(True, [max(self._lengths)] * len(generic.sizes))
+        quads = generic.sizes if all(n % generic.domain.quad == 0 for n in self._lengths) else ()
+        schedule = variant.schedule
+        if (
+            generic.domain.kind == "elementwise"
+            and generic.sizes
+            and not generic.target.interpreter
+        ):
+            schedule = replace(schedule, columns=2 * schedule.columns)  # to pay for the search
+        return variant._replace(schedule=schedule, whole_quads=frozenset(quads))
+
+    @cached_property
+    def _blocks(self) -> list[int]:
+        return [self._variant.schedule.blocks(entry.original.domain, int) for entry in self.entries]
