@@ -13,11 +13,11 @@ from torch_accy.ir.evaluate import evaluate
 
 FAMILIES = """
     add div.floor_rounding pow nextafter bitwise_right_shift clamp nn.functional.gelu var_mean
-    argmax cummax logcumsumexp cat roll unfold slice_scatter diagonal __getitem__ index_put index_add
-    scatter scatter_reduce.amax scatter_reduce.mean masked_scatter nn.functional.embedding
+    argmax cummax logcumsumexp cat roll unfold slice_scatter diagonal __getitem__ index_put
+    index_add scatter scatter_reduce.amax scatter_reduce.mean masked_scatter
     nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
     nn.functional.pad.replicate nn.functional.batch_norm nn.functional.group_norm
-    nn.functional.nll_loss nn.functional.pdist cdist arange
+    nn.functional.nll_loss nn.functional.pdist nn.functional.embedding cdist arange
 """
 
 
@@ -25,7 +25,7 @@ FAMILIES = """
 def test_op_database(name):
     (op,) = [op for op in opdb.database() if op.full_name == name]
     dtype = torch.float32 if op.supports_dtype(torch.float32, "cpu") else torch.int64
-    record = opdb.sweep_op(op, dtype, opdb.evaluator, samples=2)
+    record = opdb.sweep_op(op, dtype, opdb.evaluator, samples=3)
     assert not record["failures"]
     assert record["counts"]["ok"]
 

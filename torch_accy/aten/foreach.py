@@ -36,11 +36,12 @@ def _norm(g: AtenBuilder, x: Value, order: Any = 2, dtype: object = None) -> Val
     return reductions.vector_norm(g, x, order)
 
 
-for _name, _each in {
+_EACH: dict[str, Rule] = {
     **{name: rule_named(f"aten.{name}") for name in _SAME_NAME.split()},
     "round": rule_named("aten.round.default"),
     "max": rule_named("aten.amax"),
     "pow": _power,
     "norm": _norm,
-}.items():
+}
+for _name, _each in _EACH.items():
     rule(f"aten._foreach_{_name}")(functools.partial(_unrolled, _each))

@@ -140,7 +140,7 @@ class HostScalars:
                     self._g.add_node(check, (), ())
                 continue
             if isinstance(x, torch.SymBool):  # traced as `unknown == 1`
-                self.call(int, [holder], [(*expr.free_symbols, Read())])
+                self.call(int, [holder], [(symbol, Read()) for symbol in expr.free_symbols])
                 continue
             offset, varying = expr.as_independent(*(expr.free_symbols - self.bound), as_Add=True)
             scale, unknown = sympy.factor_terms(varying).as_independent(

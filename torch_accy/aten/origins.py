@@ -34,4 +34,4 @@ def origin_of(node: fx.Node, inherited: Origin) -> Origin:
 def _place(trace: str) -> tuple[str, int] | None:
     frames = [(file, int(line)) for file, line in _FRAME.findall(trace)]
     outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH)]
-    return (outside_torch or frames or [None])[-1]
+    return (outside_torch or frames)[-1] if frames else None

@@ -200,7 +200,8 @@ def max_pool_backward(
 
 def _per_element(g: AtenBuilder, y: Value, windows: Windows, options: Sequence[Any]) -> Value:
     """`y` divided by the size of each window, given ATen's options after `ceil_mode`."""
-    with_padding, divisor = (*options, *(True, None)[len(options) :])
+    with_padding = options[0] if options else True
+    divisor = options[1] if len(options) > 1 else None
     if divisor is None:
         lengths = (
             window.lengths(g, g.iota(y.shape, dim), with_padding)

@@ -88,8 +88,8 @@ class Storage:
         offset = normal(offset - buffer.offset)
         if type_ is None or (type_ == base.type and offset == 0):
             return base
-        if isinstance(base.node.op, ops.View):
-            base, offset = base.node.operands[0], offset + base.node.op.offset
+        if isinstance(inner := base.node.op, ops.View):
+            base, offset = base.node.operands[0], offset + inner.offset
         return self._g.view(base, type_.shape, type_.strides or (), offset)
 
     def store_all(self) -> None:

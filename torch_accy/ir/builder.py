@@ -111,8 +111,8 @@ class Builder:
         return x if shape == x.shape else self._move(ops.Reshape(), x, shape)
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        if isinstance(x.node.op, ops.Transpose):
-            x, order = x.node.operands[0], [x.node.op.order[dim] for dim in order]
+        if isinstance(inner := x.node.op, ops.Transpose):
+            x, order = x.node.operands[0], [inner.order[dim] for dim in order]
         if list(order) == sorted(order):
             return x
         return self._move(ops.Transpose(tuple(order)), x, tuple(x.shape[dim] for dim in order))

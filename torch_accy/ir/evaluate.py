@@ -99,7 +99,7 @@ class Evaluation:
     def _as_typed(self, x: Any, value: Value) -> Any:
         """A call's result with the strides that were traced, which ATen does not always give."""
         try:
-            strides = self._sizes(value.type and value.type.strides)
+            strides = self._sizes(value.type.strides if value.type else None)
         except NameError:  # its type has a symbol that the next call binds
             return x
         if not strides or not isinstance(x, Tensor) or x.numel() == 0:
