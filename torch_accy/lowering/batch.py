@@ -22,9 +22,9 @@ from torch_accy.ir import ops
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.lowering import template
-from torch_accy.lowering.body import Below, Body, Check, Effect, Instruction, Load, Output, Position
+from torch_accy.lowering.body import Load, Output
 from torch_accy.lowering.domain import QUAD_BYTES
-from torch_accy.lowering.index import Axis, Index, Quotient
+from torch_accy.lowering.index import Index, Quotient
 from torch_accy.lowering.schedule import power_of_two
 from torch_accy.lowering.template import NARROW_LIMIT, Template, Variant
 from torch_accy.options import Numerics
@@ -54,34 +54,13 @@ def as_entry(original: Template) -> Entry | None:
     for access in (*reversed(body.effects), *(op for op, *_ in reversed(body.instructions))):
         if isinstance(access, Load | Output):
             firsts[access.slot] = access.offset.constant
-    renamed = _renamed(body, {domain.column: generic.column}, firsts)
+    renamed = body.substitute(
+        {domain.column: Index.of(generic.column)}, {slot: -first for slot, first in firsts.items()}
+    )
     offsets = tuple(firsts[slot] * dtype.itemsize for slot, dtype in enumerate(original.dtypes))
     return Entry(
         original, replace(original, domain=generic, body=renamed, extents=frozenset()), offsets
     )
-
-
-def _renamed(body: Body, axes: dict[Axis, Axis], firsts: defaultdict[int, int]) -> Body:
-    def index(old: Index, first: int = 0) -> Index:
-        return old.substitute({axis: Index.of(new) for axis, new in axes.items()}) - first
-
-    def along(old: frozenset[Axis]) -> frozenset[Axis]:
-        return frozenset(axes.get(axis, axis) for axis in old)
-
-    def instruction(old: Instruction) -> Instruction:
-        op = old.op
-        if isinstance(op, Load):
-            op = replace(op, offset=index(op.offset, firsts[op.slot]))
-        elif isinstance(op, Position | Below):
-            op = replace(op, index=index(op.index))
-        return old._replace(op=op, axes=along(old.axes))
-
-    def effect(old: Effect) -> Effect:
-        if isinstance(old, Check):
-            return old._replace(axes=along(old.axes))
-        return old._replace(offset=index(old.offset, firsts[old.slot]), axes=along(old.axes))
-
-    return Body(tuple(map(instruction, body.instructions)), tuple(map(effect, body.effects)))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ equal kernels are found.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -118,6 +118,33 @@ class Body:
                 if not isinstance(self[number].op, until):
                     pending += self[number].needs
         return sorted(seen)
+
+    def substitute(self, values: Mapping[Axis, Index], shifts: Mapping[int, Size] = {}) -> Body:
+        """The body over other axes. `shifts` are added to the offsets in some slots."""
+
+        def along(axes: frozenset[Axis]) -> frozenset[Axis]:
+            return frozenset(
+                new for old in axes for new in (values[old].axes() if old in values else [old])
+            )
+
+        def moved(access: Load | Output) -> Index:
+            return access.offset.substitute(values) + shifts.get(access.slot, 0)
+
+        def instruction(old: Instruction) -> Instruction:
+            op = old.op
+            if isinstance(op, Load):
+                op = Load(op.slot, moved(op))
+            elif isinstance(op, Position | Below):
+                op = replace(op, index=op.index.substitute(values))
+            return Instruction(op, old.args, old.dtype, along(old.axes))
+
+        def effect(old: Effect) -> Effect:
+            if isinstance(old, Output):
+                return old._replace(offset=moved(old), axes=along(old.axes))
+            return old._replace(axes=along(old.axes))
+
+        instructions = tuple(map(instruction, self.instructions))
+        return Body(instructions, tuple(map(effect, self.effects)), self.bounds)
 
     @cached_property
     def live(self) -> list[int]:

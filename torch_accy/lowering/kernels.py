@@ -34,7 +34,7 @@ def kernel_step(
     reads = tuple(dict.fromkeys(read.buffer for read in group.reads))
     tracer = Tracer(tasks.places, skips_rounding=numerics != "eager")
     outputs = []
-    for root, point, _ in (member.substitute(digits) for member in group.members):
+    for root, point, _ in group.members:
         for place, output in zip(root.places, root.trace(tracer, point), strict=True):
             tracer.in_registers[place.buffer] = output.value
             if place.buffer in fused.stored:
@@ -51,7 +51,7 @@ def kernel_step(
     given = {buffer.memory for buffer in reads} | {b for b in tensors if b.source == "input"}
     template = Template(
         domain=domain,
-        body=tracer.body(),
+        body=tracer.body().substitute(digits),
         dtypes=tuple(buffer.dtype for buffer in tensors),
         extents=frozenset(tracer.extents),
         target=target,
