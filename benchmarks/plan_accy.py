@@ -32,12 +32,10 @@ class Comparison:
     spills: int
 
 
-def plan(workload: Workload) -> dict[str, Any]:
-    torch._dynamo.reset()
+def report_of(workload: Workload) -> torch_accy.Report:
     with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(workload.backward):
         fn, args = workload.build("cuda", "full")
-        report = torch_accy.explain(fn, target="h100", backward=workload.backward)(*args)
-    return dict(report.to_dict())
+        return torch_accy.explain(fn, target="h100", backward=workload.backward)(*args)
 
 
 def compare(name: str, ours: dict[str, Any], inductor: dict[str, Any]) -> Comparison:
@@ -67,10 +65,18 @@ def recorded() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads to plan (default: all)")
-    names, inductor = parser.parse_args().names or list(WORKLOADS), recorded()
+    parser.add_argument("--steps", action="store_true", help="print each plan as well")
+    given = parser.parse_args()
+    names, inductor = given.names or list(WORKLOADS), recorded()
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {list(WORKLOADS)}")
-    show([compare(name, plan(WORKLOADS[name]), inductor[name]) for name in names])
+    rows = []
+    for name in names:
+        report = report_of(WORKLOADS[name])
+        if given.steps:
+            print(f"{name}\n{report}\n", flush=True)
+        rows.append(compare(name, report.to_dict(), inductor[name]))
+    show(rows)
 
 
 if __name__ == "__main__":

@@ -79,9 +79,8 @@ def _symbols(examples: list[Any]) -> dict[str, int | None]:
     hints: dict[str, int | None] = {}
     for x in examples:
         for size in (*x.shape, *x.stride(), x.storage_offset()) if isinstance(x, Tensor) else (x,):
-            for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
-                hint = size.node.shape_env.backed_var_to_val.get(symbol)
-                hints[symbol.name] = None if hint is None else int(hint)
+            if isinstance(size, SYMBOLIC):
+                hints |= torch_private.symbol_hints(size)
     return hints
 
 

@@ -134,6 +134,13 @@ def uncompiled(fn: Any) -> Any:
     return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
 
 
+def uncompiled_alias(module: torch.nn.Module) -> Any:
+    """A module with the same parameters and children, without what `module.compile()` made."""
+    alias = object.__new__(type(module))  # a parametrised module refuses `copy.copy`
+    vars(alias).update(vars(module), _compiled_call_impl=None)
+    return alias
+
+
 def compiler_failure(error: BaseException) -> BaseException | None:
     """What a backend raised, if `error` is Dynamo's wrapping of it."""
     return getattr(error, "inner_exception", None)
@@ -163,6 +170,12 @@ def passing_compilations(backend: object) -> Iterator[None]:
                 entry.guard_manager.id_matched_objs = {"": weakref.ref(torch)}
             if ours and len(ours) == len(entries):
                 reset_code(code)
+
+
+def symbol_hints(size: Any) -> dict[str, int | None]:
+    """The traced value of each symbol in a symbolic scalar; None where that depends on data."""
+    values = size.node.shape_env.backed_var_to_val
+    return {s.name: int(values[s]) if s in values else None for s in size.node.expr.free_symbols}
 
 
 def symbolic_size(mode: Any, name: str, hint: int | None) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import types
@@ -48,7 +47,7 @@ def _twin(fn: Any) -> Any:
     if isinstance(fn, functools.partial):
         return functools.partial(_twin(fn.func), *fn.args, **fn.keywords)
     if isinstance(fn, nn.Module):
-        module = copy.copy(fn)  # shares the parameters, and leaves out what `fn.compile()` made
+        module = torch_private.uncompiled_alias(fn)
         module.forward = _twin(module.forward)
         return module
     return fn

@@ -23,7 +23,7 @@ class Journal(torch_private.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._states = WeakIdKeyDictionary()
 
