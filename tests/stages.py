@@ -16,6 +16,8 @@ from torch_accy.target import TARGETS
 CPU = torch.device("cpu")
 # A card so small that it splits reductions, and sums columns beside rows, at the sizes of a test.
 TINY = replace(TARGETS["h100"], name="tiny", multiprocessors=2, bandwidth=1e6)
+# A card that any launch fills, so that it treats a few long rows as a real one treats many.
+FILLED = replace(TARGETS["h100"], name="filled", multiprocessors=1)
 
 _GARBAGE = 0x55
 

@@ -196,6 +196,19 @@ def extreme(d, x):
     return f"{x}.{d.choice(['amax', 'amin'])}({_along(d, x)})"
 
 
+@expression("sum", 3, rank=1)
+def centre(d, x):
+    return f"{x} - {x}.{d.choice(['amax', 'amin'])}({d.dims(x)}, True)"
+
+
+@expression("scan", 3, rank=2)
+def margins(d, x):
+    """Reduces rows and columns of one value."""
+    across = d.choice(["sum", "sum", "amax"])
+    rows, columns = f"{x}.amax(-1).flatten()", f"{x}.flatten(0, -2).{across}(0)"
+    return f"torch.cat([{rows}, {columns}])"
+
+
 @expression("step", 3, rank=1)
 def position(d, x):
     dim = d.dim(x)
@@ -264,6 +277,14 @@ def _scatter(d, x, suffix):
 @expression("scatter", 2, rank=1)
 def scatter(d, x):
     return _scatter(d, x, "")
+
+
+@expression("scatter", rank=2)
+def embedding_gradient(d, x):
+    rows = d.choice([1, 3, 40])
+    tokens = f"{_positions(d, rows, f'{x}[..., 0].numel()')}"
+    arguments = f"({tokens}).view({x}.shape[:-1]), {rows}, {d.choice([-1, 0])}, False"
+    return f"torch.ops.aten.embedding_dense_backward({x}, {arguments})"
 
 
 # Mutation

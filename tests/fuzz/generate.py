@@ -15,7 +15,7 @@ from tests.fuzz.program import Input, Program, Statement
 
 _SHORT = (2, 3, 4, 5, 6, 7, 8, 12, 16, 2, 3, 4, 1, 1)
 # On either side of where schedules change: packed, held, looped and split.
-_LONG = (33, 40, 64, 130, 256, 300, 513, 1024, 1030, 2500, 4104, 17000)
+_LONG = (33, 40, 64, 130, 256, 300, 513, 1001, 1024, 1030, 2500, 4103, 17000)
 _MOST_ELEMENTS = 36_000
 _MOST_INPUTS = 6
 

@@ -73,7 +73,7 @@ def check(function, *calls, errors=None, symbolic=False, cubins=False):
                 attempt(functools.partial(evaluate, plan.graph))
         with _as_fault(f"kernels for {name}"), _compiling(cubins and name != "interpreter"):
             attempt(stages.load(plan, Interpreter(reverse)))
-        kinds.update(_kind(step.template) for step in stages.kernel_steps(plan))
+        kinds.update(kind for step in stages.kernel_steps(plan) for kind in _kinds(step.template))
         kinds.update(["fallback"] if stages.fallbacks(plan) else [])
     return kinds
 
@@ -116,8 +116,9 @@ def _compiling(wanted):
         cubin.build(record.source, 90)
 
 
-def _kind(template):
-    return "split " * bool(template.domain.parts) + template.kind
+def _kinds(template):
+    split = (f"split {piece.kind}" for piece in template.pieces if piece.domain.chunk)
+    return template.kind, *(piece.kind for piece in template.pieces), *split
 
 
 def _guards_hold(gm, inputs):

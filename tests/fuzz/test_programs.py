@@ -1,0 +1,53 @@
+"""Seeded runs of the fuzzer, and proof that it finds and shrinks a fault."""
+
+import pytest
+import torch
+
+from tests.fuzz.campaign import Campaign
+from tests.fuzz.oracle import Fault, check, check_program
+from tests.fuzz.program import Input, Program, Statement
+from tests.fuzz.shrink import reproducer, shrink
+from torch_accy.runtime.interpreter.memory import Memory
+
+
+def assert_passes(campaign):
+    assert not campaign.signatures, "\n".join(campaign.reproducers)
+    assert campaign.outcomes["passed"] >= 0.95 * campaign.outcomes.total()
+    assert {"elementwise", "row", "column", "scan", "scatter"} <= set(campaign.kinds)
+
+
+def test_random_programs():
+    assert_passes(Campaign().run(120, seed=0))
+
+
+@pytest.mark.sweep
+def test_many_random_programs():
+    assert_passes(Campaign().run(700, seed=1))
+
+
+@pytest.mark.sweep
+def test_the_kernels_of_random_programs_compile():
+    assert_passes(Campaign(cubins=True).run(80, seed=2))
+
+
+def test_a_planted_fault_is_found_and_shrunk_to_a_test_that_fails(monkeypatch):
+    def drop_the_last(memory, offsets, values, store=Memory.store):
+        store(memory, offsets.ravel()[:-1], values.ravel()[:-1])
+
+    statements = (
+        Statement("v0", "x0.flip(0)", "move"),
+        Statement("v1", "v0 + x1", "sum"),
+        Statement("v2", "v1.sum(1)", "sum"),
+    )
+    inputs = {"x0": Input((3, 5), order=(1, 0)), "x1": Input((5,), offset=1)}
+    program = Program(inputs, statements, ("v1", "v2"))
+    assert check_program(program)
+
+    monkeypatch.setattr(Memory, "store", drop_the_last)
+    with pytest.raises(Fault, match="WRONG") as caught:
+        check_program(program)
+    small, _ = shrink(program, caught.value)
+    assert len(small.statements) == 1
+    exec(reproducer(small), scope := {"check": check, "Input": Input, "torch": torch})
+    with pytest.raises(Fault, match="WRONG"):
+        scope["test_it"]()

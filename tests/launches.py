@@ -1,0 +1,105 @@
+"""Runs `torch.compile` and records each launch, in the interpreter and on CUDA alike."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from torch_accy import pipeline
+from torch_accy.artifact import KernelSource
+from torch_accy.lowering.plan import AnyTemplate
+from torch_accy.runtime import cubin
+from torch_accy.runtime.cuda import CudaDevice
+from torch_accy.runtime.executor import ALIGNMENT
+from torch_accy.runtime.interpreter import Interpreter, Traffic, observe
+
+_ACCESS = re.compile(r"\b(ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+
+
+@dataclass(frozen=True)
+class Launched:
+    template: AnyTemplate
+    variant: Any  # a bundle has one for each piece
+    source: KernelSource
+    blocks: int
+    tensors: tuple[torch.Tensor, ...]
+    traffic: tuple[Traffic, ...] | None  # for each tensor; only the interpreter observes it
+
+    @property
+    def kind(self):
+        return self.template.kind
+
+    @property
+    def schedule(self):
+        return self.variant.schedule
+
+    @property
+    def wide(self):
+        variants = self.variant if self.kind == "bundle" else [self.variant]
+        return all(variant.wide for variant in variants)
+
+    @property
+    def cubin(self):
+        return cubin.build(self.source, 90)
+
+    def access_bits(self, instruction):
+        """The widths of the kernel's global loads ("ld") or stores ("st")."""
+        found = _ACCESS.findall(self.cubin.ptx)
+        return {int(lanes or 1) * int(bits) for kind, lanes, bits in found if kind == instruction}
+
+    def traffic_of(self, tensor):
+        (slot,) = (i for i, x in enumerate(self.tensors) if x.data_ptr() == tensor.data_ptr())
+        return self.traffic[slot]
+
+    def reads_once(self, *tensors):
+        """On CUDA there is only the schedule to go by."""
+        if self.traffic is None:
+            return not self.schedule.looped
+        return all(self.traffic_of(x).loaded == x.nbytes for x in tensors)
+
+
+@contextlib.contextmanager
+def recording():
+    """Yields a list that gets the launches of whatever is compiled and run within."""
+    launches, asked = [], []
+
+    def chooser(template, real=pipeline.chooser):
+        choose = real(template)
+
+        def noting(aligned, sizes):
+            asked.append(template)
+            return choose(aligned, sizes)
+
+        return noting
+
+    def recorded(make_kernel):
+        def make(executor, choose):
+            kernel = make_kernel(executor, choose)
+
+            def run(stream, tensors, sizes=(), scalars=()):
+                with observe() as records:
+                    kernel(stream, tensors, sizes, scalars)
+                traffic = tuple(records[0].traffic.values()) if records else None
+                aligned = all(x.data_ptr() % ALIGNMENT == 0 for x in tensors)
+                launch, template = choose(aligned, sizes), asked.pop()
+                variant, _ = template.variant(aligned, sizes)
+                if blocks := launch.blocks:
+                    launches.append(
+                        Launched(template, variant, launch.source, blocks, tensors, traffic)
+                    )
+
+            return run
+
+        return make
+
+    with (
+        mock.patch.object(pipeline, "chooser", chooser),
+        mock.patch.object(Interpreter, "kernel", recorded(Interpreter.kernel)),
+        mock.patch.object(CudaDevice, "kernel", recorded(CudaDevice.kernel)),
+    ):
+        yield launches
