@@ -140,7 +140,7 @@ def test_one_graph_serves_every_size():
         y = F.layer_norm(x[:, 1:] @ w, (4,)).flatten(0, 1)
         return torch.cat([y, y[::2].softmax(0)])[-5:], F.avg_pool1d(x.mT, 3, 2, 1)
 
-    sizes = ((3, 7), (5, 9), (6, 12))
+    sizes = ((3, 7), (5, 9), (6, 13))  # torch 2.11 itself guards on the pooled length being odd
     graphs = compiled_like_eager(fn, *((leaf(b, n, 4), leaf(4, 4)) for b, n in sizes), dynamic=True)
     assert len(graphs) == 2
     assert {3, 7} <= set(graphs[0].hints.values())
