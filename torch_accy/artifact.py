@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Launch:
     source: KernelSource
     blocks: int  # every grid is one-dimensional; 0 launches nothing
     table: Table | None = None
+    # Makes a slower launch that needs fewer registers, for when this one turns out to spill.
+    leaner: Callable[[], Launch] | None = field(default=None, compare=False)
 
 
 Chooser = Callable[[bool, tuple[int, ...]], Launch]

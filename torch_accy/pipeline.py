@@ -16,6 +16,7 @@ from torch_accy.failures import Stage, Stages, built_in, unguarded
 from torch_accy.fx_to_accy import import_graph
 from torch_accy.ir.printer import format_graph
 from torch_accy.ir.verify import verify
+from torch_accy.lowering.batch import Batch
 from torch_accy.lowering.lower import lower
 from torch_accy.lowering.plan import AnyTemplate, Plan
 from torch_accy.lowering.verify import verify_plan
@@ -54,9 +55,11 @@ def chooser(template: AnyTemplate) -> Chooser:
         log.debug("%s", emitted.text)
         return emitted
 
-    def choose(aligned: bool, sizes: tuple[int, ...]) -> Launch:
-        variant, blocks = template.variant(aligned, sizes)
-        return Launch(source(variant), blocks, template.table)
+    def choose(aligned: bool, sizes: tuple[int, ...], spills: int = 0) -> Launch:
+        variant, blocks = template.variant(aligned, sizes, spills)
+        table = template.table(variant) if isinstance(template, Batch) else None
+        leaner = functools.partial(choose, aligned, sizes, spills + 1)
+        return Launch(source(variant), blocks, table, leaner)
 
     return choose
 

@@ -12,8 +12,9 @@ from torch_accy.errors import InvalidOption
 # What one more kernel is taken to cost, on the host and on the card together.
 LAUNCH_SECONDS = 4e-6
 
-# The dtypes that not every GPU can convert, with the first architecture that can.
-FIRST_ARCH = {torch.bfloat16: 80, torch.float8_e4m3fn: 89}
+# The dtypes that not every GPU can convert, with the first architecture that can. Below sm_80,
+# Triton converts bfloat16 in software.
+FIRST_ARCH = {torch.float8_e4m3fn: 89}
 
 
 @dataclass(frozen=True)

@@ -98,3 +98,5 @@ ERFINV = Elementwise("erfinv", 1, FLOATS, torch.erfinv, cost=30)
 LGAMMA = Elementwise("lgamma", 1, FLOATS, torch.lgamma, cost=120)
 BESSEL_I0 = Elementwise("cyl_bessel_i0", 1, FLOATS, torch.special.i0, cost=45)
 BESSEL_I1 = Elementwise("cyl_bessel_i1", 1, FLOATS, torch.special.i1, cost=45)
+
+COMBINES = {"sum": ADD, "prod": MUL, "max": MAXIMUM, "min": MINIMUM}

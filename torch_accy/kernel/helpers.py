@@ -45,12 +45,12 @@ def apply(b: KernelBuilder, op: ew.Elementwise, *args: Var) -> Var:
 def combine(b: KernelBuilder, kind: str, x: Var, y: Var) -> Var:
     if kind == "logaddexp":
         return b.invoke(combiner(b, kind, x.dtype), x, y)
-    return b.apply(_COMBINES[kind], x, y)
+    return b.apply(ew.COMBINES[kind], x, y)
 
 
 def combiner(b: KernelBuilder, kind: str, dtype: torch.dtype) -> Function:
     def plain(inner: KernelBuilder, x: Var, y: Var) -> Var:
-        return inner.apply(_COMBINES[kind], x, y)
+        return inner.apply(ew.COMBINES[kind], x, y)
 
     define = _log_add_exp if kind == "logaddexp" else plain
     return b.helper(f"{kind}_{short_name(dtype)}", define, x=dtype, y=dtype)
@@ -127,7 +127,6 @@ def _integer_power(b: KernelBuilder, x: Var, y: Var) -> Var:
     return b.select(b.apply(ew.AND, negative, b.apply(ew.NE, b.apply(ew.ABS, x), 1)), 0, result)
 
 
-_COMBINES = {"sum": ew.ADD, "prod": ew.MUL, "max": ew.MAXIMUM, "min": ew.MINIMUM}
 _ON_FLOATS: dict[ew.Elementwise, Binary] = {
     ew.FLOOR_DIVIDE: _floor_divide_floats,
     ew.REMAINDER: _remainder,

@@ -86,15 +86,24 @@ class Batch:
     def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
         return self._generic.scalars
 
-    @cached_property
-    def table(self) -> Table:
-        firsts = [0, *itertools.accumulate(self._blocks[:-1])]
+    def table(self, variant: Variant) -> Table:
+        firsts = [0, *itertools.accumulate(self._blocks(variant)[:-1])]
         offsets = tuple(offset for entry in self.entries for offset in entry.offsets)
         return Table((*firsts, *self._lengths), offsets)
 
-    def variant(self, aligned: bool, sizes: Sequence[int]) -> tuple[Variant, int]:
-        variant = self._variant._replace(aligned=aligned and self._variant.aligned)
-        return variant, sum(self._blocks)
+    def variant(self, aligned: bool, sizes: Sequence[int], spills: int = 0) -> tuple[Variant, int]:
+        generic = self._generic
+        variant, _ = generic.variant(aligned, [max(self._lengths)] * len(generic.sizes), spills)
+        quads = generic.sizes if all(n % generic.domain.quad == 0 for n in self._lengths) else ()
+        schedule = variant.schedule
+        if (
+            generic.domain.kind == "elementwise"
+            and generic.sizes
+            and not generic.target.interpreter
+        ):
+            schedule = replace(schedule, columns=2 * schedule.columns)  # to pay for the search
+        variant = variant._replace(schedule=schedule, whole_quads=frozenset(quads))
+        return variant, sum(self._blocks(variant))
 
     def build(self, variant: Variant) -> ir.Kernel:
         b, generic, count = KernelBuilder(), self._generic, len(self.entries)
@@ -141,20 +150,5 @@ class Batch:
     def _lengths(self) -> list[int]:
         return [entry.original.domain.columns for entry in self.entries]
 
-    @cached_property
-    def _variant(self) -> Variant:
-        generic = self._generic
-        variant, _ = generic.variant(True, [max(self._lengths)] * len(generic.sizes))
-        quads = generic.sizes if all(n % generic.domain.quad == 0 for n in self._lengths) else ()
-        schedule = variant.schedule
-        if (
-            generic.domain.kind == "elementwise"
-            and generic.sizes
-            and not generic.target.interpreter
-        ):
-            schedule = replace(schedule, columns=2 * schedule.columns)  # to pay for the search
-        return variant._replace(schedule=schedule, whole_quads=frozenset(quads))
-
-    @cached_property
-    def _blocks(self) -> list[int]:
-        return [self._variant.schedule.blocks(entry.original.domain, int) for entry in self.entries]
+    def _blocks(self, variant: Variant) -> list[int]:
+        return [variant.schedule.blocks(entry.original.domain, int) for entry in self.entries]

@@ -23,7 +23,6 @@ class Bundle:
     pieces: tuple[Template, ...]
 
     kind = "bundle"
-    table = None
 
     @property
     def name(self) -> str:
@@ -41,9 +40,14 @@ class Bundle:
     def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
         return tuple(dict.fromkeys(scalar for piece in self.pieces for scalar in piece.scalars))
 
-    def variant(self, aligned: bool, sizes: Sequence[int]) -> tuple[tuple[Variant, ...], int]:
+    def variant(
+        self, aligned: bool, sizes: Sequence[int], spills: int = 0
+    ) -> tuple[tuple[Variant, ...], int]:
         values = dict(zip(self.sizes, sizes, strict=True))
-        chosen = [piece.variant(aligned, [values[s] for s in piece.sizes]) for piece in self.pieces]
+        chosen = [
+            piece.variant(aligned, [values[s] for s in piece.sizes], spills)
+            for piece in self.pieces
+        ]
         threads = max(variant.schedule.threads for variant, _ in chosen)
         wide = any(variant.wide for variant, _ in chosen)
         variants = tuple(

@@ -12,7 +12,7 @@ from torch_accy.lowering.domain import arrange
 from torch_accy.lowering.groups import Access, Group
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.roots import axes_of
-from torch_accy.lowering.schedule import choose_schedule, resident_threads
+from torch_accy.lowering.schedule import Pressure, choose_schedule, resident_threads
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 
@@ -28,7 +28,7 @@ def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimat
     sums = [r for r in group.roots if isinstance(r, roots.Reduction) and r.op.parts]
     passes = _passes(group)
     live = max(1, min(len(whole), 3) * (passes > 1 or bool(sums)) + len(sums))
-    schedule = choose_schedule(domain, rows, columns, live, target)
+    schedule = choose_schedule(domain, rows, columns, Pressure(live), target)
 
     # A row in registers takes one trip to memory, however few the rows are. One whose length is
     # symbolic may be in registers on the next call, so nothing is given up for this one.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch_accy.errors import InvalidArtifact
 from torch_accy.ir.graph import Graph, Node, Value
-from torch_accy.lowering.buffers import plan_lifetimes
+from torch_accy.lowering.buffers import plan_buffers
 from torch_accy.lowering.fusion import footprint, fuse
 from torch_accy.lowering.kernels import kernel_step
 from torch_accy.lowering.legality import broken_rule
@@ -32,8 +32,9 @@ def lower(graph: Graph, target: Target, options: Options) -> Plan:
         steps.append(step := kernel_step(work, fused, tasks, target, options.numerics))
         if rule := broken_rule(work):
             raise InvalidArtifact(f"{step.template.name} is no legal group: {rule}", step.origin)
-    steps = _with_equal_kernels_merged(share_launches(steps, target, graph.hints, returned))
-    return Plan(graph, target, places, tuple(steps), plan_lifetimes(steps, returned))
+    steps = share_launches(steps, target, graph.hints, returned)
+    steps, lifetimes = plan_buffers(steps, returned, graph.hints)
+    return Plan(graph, target, places, tuple(_with_equal_kernels_merged(steps)), lifetimes)
 
 
 def _with_equal_kernels_merged(steps: list[Step]) -> list[Step]:

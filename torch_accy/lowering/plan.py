@@ -49,6 +49,7 @@ class Lifetime:
 
     allocates: tuple[Buffer, ...]  # before
     frees: tuple[Buffer, ...]  # after
+    reuses: tuple[tuple[Buffer, Buffer], ...] = ()  # new ones that take the memory of dying ones
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch_accy.ir.sizes import Size, ceil_div
 from torch_accy.lowering.domain import Domain
@@ -36,22 +37,53 @@ class Schedule:
         return math.prod(tiles) * value(domain.parts or 1)
 
 
-def choose_schedule(domain: Domain, rows: int, columns: int, live: int, target: Target) -> Schedule:
-    """`live` counts the 32-bit values at each point that must outlast a reduction."""
+class Pressure(NamedTuple):
+    """How many 32-bit registers each point of a tile takes."""
+
+    held: int = 1  # to outlast a reduction, if the block holds its row
+    walking: int = 1  # for one step of a loop, if it does not
+
+
+def leaner(schedule: Schedule, domain: Domain) -> Schedule | None:
+    """A slower schedule in which a thread has fewer values or more registers, if there is one.
+
+    Only the compiled kernel tells for sure whether it spills. This is what runs if it does.
+    """
+    if schedule.threads == 512:  # these get 128 registers each, and fewer threads get 255
+        fewer = replace(schedule, threads=256)
+        return _halved(fewer, domain) or fewer
+    return (
+        _halved(schedule, domain) if schedule.rows * schedule.columns > schedule.threads else None
+    )
+
+
+def _halved(schedule: Schedule, domain: Domain) -> Schedule | None:
+    if schedule.rows > 1:
+        looped = schedule.looped or domain.kind == "column"
+        return replace(schedule, rows=schedule.rows // 2, looped=looped)
+    if domain.kind == "row_with_sums":
+        return None
+    columns = min(schedule.columns // 2, schedule.threads * domain.quad)
+    return replace(schedule, columns=max(columns, 1), looped=domain.kind != "elementwise")
+
+
+def choose_schedule(
+    domain: Domain, rows: int, columns: int, pressure: Pressure, target: Target
+) -> Schedule:
     if domain.parts is not None and domain.chunk is None:
         return _for_segments(domain, columns)
     if target.interpreter:
-        return _for_interpreter(domain, rows, columns, live)
+        return _for_interpreter(domain, rows, columns, pressure.held)
     # A symbolic size is rounded up, or ignored, so that few variants serve all of its values.
     if type(domain.columns) is not int:
         columns = max(power_of_two(columns), _SHORTEST_BUCKET)
     if domain.kind == "column":
-        return _for_columns(domain, rows, columns, live, target)
+        return _for_columns(domain, rows, columns, pressure, target)
     if type(domain.rows) is not int:
         rows = 1 << 30
     if domain.kind == "elementwise":
         return _for_elementwise(domain, rows, columns)
-    return _for_rows(domain, rows, columns, live)
+    return _for_rows(domain, rows, columns, pressure)
 
 
 def power_of_two(size: int) -> int:
@@ -85,21 +117,30 @@ def _for_elementwise(domain: Domain, rows: int, columns: int) -> Schedule:
     return Schedule(256, 1, 256 * domain.quad)
 
 
-def _for_rows(domain: Domain, rows: int, columns: int, live: int) -> Schedule:
+def _quads_in_a_step(pressure: Pressure) -> int:
+    """Two keep more loads in flight, where there are registers for them."""
+    return 2 if pressure.walking <= 3 else 1
+
+
+def _for_rows(domain: Domain, rows: int, columns: int, pressure: Pressure) -> Schedule:
     quad, width = domain.quad, power_of_two(columns)
     if domain.kind == "row" and domain.parts:
-        return Schedule(256, 1, min(512 * quad, GRAIN["row"]), looped=True)
+        return Schedule(
+            256, 1, min(256 * quad * _quads_in_a_step(pressure), GRAIN["row"]), looped=True
+        )
     if width < 128 * quad:
         packed = min(256 * quad // width, power_of_two(rows))
         return Schedule(256 if packed * width == 256 * quad else 128, packed, width)
-    if threads := resident_threads(columns, quad, live):
+    if threads := resident_threads(columns, quad, pressure.held):
         return Schedule(threads, 1, width)
     if domain.kind == "row_with_sums":
         return Schedule(512, 1, width)
-    return Schedule(512, 1, min(width, 512 * quad * (2 if live <= 2 else 1)), looped=True)
+    return Schedule(512, 1, min(width, 512 * quad * _quads_in_a_step(pressure)), looped=True)
 
 
-def _for_columns(domain: Domain, rows: int, columns: int, live: int, target: Target) -> Schedule:
+def _for_columns(
+    domain: Domain, rows: int, columns: int, pressure: Pressure, target: Target
+) -> Schedule:
     """Wide tiles read best; they narrow, down to two sectors of memory, to fill the card."""
     quad, height = domain.quad, power_of_two(rows)
     lanes = 256 * quad
@@ -108,9 +149,13 @@ def _for_columns(domain: Domain, rows: int, columns: int, live: int, target: Tar
     while width > 4 * quad and ceil_div(columns, width) * (domain.parts or 1) < wanted:
         width //= 2
     held = height * width
-    if not domain.parts and held <= _MOST_TILES * lanes and held * live <= _MOST_VALUES * 128:
+    if (
+        not domain.parts
+        and held <= _MOST_TILES * lanes
+        and held * pressure.held <= _MOST_VALUES * 128
+    ):
         return Schedule(256 if held >= lanes else 128, height, width)
-    step = min(height, max(2, (2 if live <= 2 else 1) * lanes // width))
+    step = min(height, max(2, _quads_in_a_step(pressure) * lanes // width))
     return Schedule(256, min(step, GRAIN["column"]) if domain.parts else step, width, looped=True)
 
 

@@ -1,9 +1,11 @@
-"""Splits reductions that would leave the card idle into parts, and a small step that joins them."""
+"""Splits reductions and scans that would leave the card idle into parts, and joins those."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+
+import torch
 
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
@@ -22,17 +24,20 @@ _SHORTEST_WALK = 16  # rows to a block, below which column sums cost more than t
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
-    if target.interpreter or not any(isinstance(node.op, ops.Reduce) for node in graph.nodes):
+    candidates = [node for node in graph.nodes if isinstance(node.op, ops.Reduce | ops.Scan)]
+    if target.interpreter or not candidates:
         return graph
     planner = _Planner(graph, target)
-    splits = {
-        node: op
-        for node in graph.nodes
-        if isinstance(node.op, ops.Reduce) and (op := planner.split(node, node.op))
-    }
+    splits = {node: split for node in candidates if (split := planner.split(node))}
 
     def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-        return _in_two_steps(g, splits[node], operands) if node in splits else None
+        if node not in splits:
+            return None
+        parts, chunk = splits[node]
+        if isinstance(node.op, ops.Scan):
+            return [_scan_in_parts(g, node.op, operands[0], parts, chunk)]
+        assert isinstance(node.op, ops.Reduce)
+        return _reduce_in_parts(g, replace(node.op, parts=parts, chunk=chunk), operands)
 
     return rewrite(graph, rule) if splits else graph
 
@@ -45,31 +50,36 @@ class _Planner:
         self._row_reductions = {
             (self._regions[node], *_kept_and_reduced(node))
             for node in graph.nodes
-            if isinstance(node.op, ops.Reduce) and self._along_rows(node, node.op)
+            if isinstance(node.op, ops.Reduce) and self._along_rows(node)
         }
 
-    def _along_rows(self, node: Node, op: ops.Reduce) -> bool:
-        return self._layouts.fastest(node.operands[0]) in (*op.axes, None)
+    def _along_rows(self, node: Node) -> bool:
+        return self._layouts.fastest(node.operands[0]) in (*_axes(node), None)
 
-    def split(self, node: Node, op: ops.Reduce) -> ops.Reduce | None:
+    def split(self, node: Node) -> tuple[int, Size] | None:
+        """How many parts, and the elements in each."""
+        if isinstance(node.op, ops.Scan) and (
+            node.op.kind == "logaddexp" or node.result.dtype == torch.bool
+        ):
+            return None
         kept_size, length = _kept_and_reduced(node)
         kept, count = hint(kept_size, self._graph.hints), hint(length, self._graph.hints)
         cores = self._target.multiprocessors
-        if self._along_rows(node, op):
+        if self._along_rows(node):
             may_fit = resident_threads(count, 4, 1) if type(length) is int else self._returns(node)
             if may_fit or not self._worthwhile(kept * count, blocks=kept):
                 return None
             kind, parts = "row", ceil_div(4 * cores, kept)
         elif (self._regions[node], length, kept_size) in self._row_reductions and (
-            type(kept_size) is int
+            isinstance(node.op, ops.Reduce)
+            and type(kept_size) is int
             and resident_threads(kept, 8, 4)
             and count >= cores * _SHORTEST_WALK
         ):
             # Rows of this shape are reduced nearby, so one block can walk them for both.
             waves = min(16384 // power_of_two(kept), 8, count // (cores * _SHORTEST_WALK))
-            return replace(
-                op, parts=(parts := max(waves, 2) * cores), chunk=_chunk(length, parts, 1)
-            )
+            parts = max(waves, 2) * cores
+            return parts, _chunk(length, parts, 1)
         elif self._worthwhile(kept * count, blocks=ceil_div(kept, _NARROW_TILE)):
             kind, parts = "column", ceil_div(4 * cores, ceil_div(kept, _WIDE_TILE))
         else:
@@ -80,9 +90,7 @@ class _Planner:
         chunk = _chunk(length, parts, GRAIN[kind])
         if kind == "row" and type(chunk) is int:  # so that tensors of many sizes can share a batch
             chunk = power_of_two(chunk)
-        return replace(
-            op, parts=ceil_div(count, chunk) if type(chunk) is int else parts, chunk=chunk
-        )
+        return ceil_div(count, chunk) if type(chunk) is int else parts, chunk
 
     def _worthwhile(self, elements: int, blocks: int) -> bool:
         at_best = elements * _ELEMENT_BYTES / self._target.bandwidth
@@ -102,9 +110,14 @@ class _Planner:
         return False
 
 
+def _axes(node: Node) -> tuple[int, ...]:
+    assert isinstance(node.op, ops.Reduce | ops.Scan)
+    return node.op.axes if isinstance(node.op, ops.Reduce) else (node.op.axis,)
+
+
 def _kept_and_reduced(node: Node) -> tuple[Size, Size]:
-    assert isinstance(node.op, ops.Reduce)
-    return node.results[0].numel, product(node.operands[0].shape[dim] for dim in node.op.axes)
+    sizes, axes = list(enumerate(node.operands[0].shape)), _axes(node)
+    return product(n for d, n in sizes if d not in axes), product(n for d, n in sizes if d in axes)
 
 
 def _chunk(length: Size, parts: int, grain: int) -> Size:
@@ -129,7 +142,27 @@ def _regions(graph: Graph) -> dict[Node, Node]:
     return {node: leader(node) for node in graph.nodes}
 
 
-def _in_two_steps(g: Builder, op: ops.Reduce, operands: tuple[Value, ...]) -> Sequence[Value]:
+def _scan_in_parts(g: Builder, op: ops.Scan, x: Value, parts: int, chunk: Size) -> Value:
+    """Each part is scanned on its own, and combined with the total of the parts before it."""
+    assert op.kind != "logaddexp"
+    axis, start = op.axis, identity(op.kind, x.dtype)
+
+    def along(*sizes: Size) -> tuple[Size, ...]:
+        return *x.shape[:axis], *sizes, *x.shape[axis + 1 :]
+
+    padded = g.pad(x, [0] * x.rank, g.constant(start, x.dtype, along(parts * chunk)))
+    pieces = g.reshape(padded, along(parts, chunk))
+    totals = g.reduce(op.kind, pieces, [axis + 1])
+    one_later = [int(dim == axis) for dim in range(x.rank)]
+    before = g.scan(
+        op.kind, g.pad(totals, one_later, g.constant(start, x.dtype, totals.shape)), axis
+    )
+    spread = g.broadcast(before, pieces.shape, [d for d in range(x.rank + 1) if d != axis + 1])
+    combined = g.apply(ew.COMBINES[op.kind], spread, g.scan(op.kind, pieces, axis + 1))
+    return g.slice(g.reshape(combined, padded.shape), axis, 0, x.shape[axis])
+
+
+def _reduce_in_parts(g: Builder, op: ops.Reduce, operands: tuple[Value, ...]) -> Sequence[Value]:
     first, *rest = g.reduce_many(op, *operands)
     shape = first.shape
     if op.kind in ("argmax", "argmin"):

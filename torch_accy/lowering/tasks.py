@@ -154,11 +154,9 @@ class _Finder:
             self.places[node.result] = self.places[x]
             return
         place = self.places[node.result] = _overwritten(old)
-        if _is_patch(x, target):
-            assert isinstance(x.node.op, ops.Pad)
-            corner = sum(i * step for i, step in zip(x.node.op.low, old.strides, strict=True))
-            x = x.node.operands[0]
-            place = Place(place.buffer, replace(target.tensor, shape=x.shape), normal(corner))
+        x, corner = _patch(x, target)
+        offset = sum(i * step for i, step in zip(corner, old.strides, strict=True))
+        place = Place(place.buffer, replace(target.tensor, shape=x.shape), normal(offset))
         if x not in self._chosen:
             held = Value(self._dense(x), node)
             self.places[held] = Buffer(held.type, "kernel").whole
@@ -172,12 +170,28 @@ def _overwritten(place: Place) -> Place:
     return replace(place, buffer=Buffer(old.type, "kernel", old.name, replaces=old))
 
 
-def _is_patch(x: Value, target: Value) -> bool:
-    """Is `x` the target itself, but for a box within it?"""
-    if not isinstance(x.node.op, ops.Pad) or x.node.operands[1] is not target:
-        return False
-    sides = zip(x.node.op.low, x.node.operands[0].shape, target.shape, strict=True)
-    return all(at_most(0, low) and at_most(low + side, size) for low, side, size in sides)
+def _patch(x: Value, target: Value) -> tuple[Value, Shape]:
+    """The box in which `x` differs from the target, and its corner."""
+    corner: Shape = (0,) * x.rank
+    while isinstance(x.node.op, ops.Pad) and _box_in(x.node.operands[1]) == (target, corner):
+        low, inner = x.node.op.low, x.node.operands[0]
+        sides = zip(low, inner.shape, x.shape, strict=True)
+        if not all(at_most(0, at) and at_most(at + side, size) for at, side, size in sides):
+            break
+        x, corner = inner, _added(corner, low)
+    return x, corner
+
+
+def _box_in(x: Value) -> tuple[Value, Shape]:
+    """The value that `x` is a box of, and its corner there."""
+    corner: Shape = (0,) * x.rank
+    while isinstance(x.node.op, ops.Slice) and set(x.node.op.steps) == {1}:
+        x, corner = x.node.operands[0], _added(corner, x.node.op.starts)
+    return x, corner
+
+
+def _added(a: Shape, b: Shape) -> Shape:
+    return tuple(normal(i + j) for i, j in zip(a, b, strict=True))
 
 
 def _homes(graph: Graph) -> dict[Value, tuple[Value, Shape]]:

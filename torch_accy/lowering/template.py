@@ -21,8 +21,8 @@ from torch_accy.lowering.body import Below, Body, Load, Output
 from torch_accy.lowering.domain import QUAD_BYTES, Domain
 from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
 from torch_accy.lowering.kinds.frame import Frame
-from torch_accy.lowering.kinds.stages import live_values
-from torch_accy.lowering.schedule import Schedule, choose_schedule
+from torch_accy.lowering.kinds.stages import pressure_of
+from torch_accy.lowering.schedule import Pressure, Schedule, choose_schedule, leaner
 from torch_accy.options import Numerics
 from torch_accy.target import Target
 
@@ -63,10 +63,6 @@ class Template:
     def pieces(self) -> tuple[Template, ...]:
         return (self,)
 
-    @property
-    def table(self) -> None:
-        """Only a batch has one."""
-
     @cached_property
     def kind(self) -> str:
         if self.body.bounds:
@@ -100,11 +96,13 @@ class Template:
             if isinstance(op, ops.Constant) and isinstance(op.value, sympy.Basic)
         )
 
-    def variant(self, aligned: bool, sizes: Sequence[int]) -> tuple[Variant, int]:
-        """The variant for a call, and how many blocks to launch."""
+    def variant(self, aligned: bool, sizes: Sequence[int], spills: int = 0) -> tuple[Variant, int]:
+        """The variant for a call, after so many have spilled, and how many blocks to launch."""
         domain, values = self.domain, dict(zip(self.sizes, sizes, strict=True))
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
-        schedule = choose_schedule(domain, rows, columns, self._live, self.target)
+        schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
+        for _ in range(spills):
+            schedule = leaner(schedule, domain) or schedule
         extents = (evaluate(size, values) for size in self.extents)
         wide = max(map(abs, (rows, columns, *sizes, *extents))) >= NARROW_LIMIT
         quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
@@ -148,8 +146,8 @@ class Template:
         return f"{self.origin.location}: {self.kind} kernel: {schedule.threads} threads, tiles of {tile}{walk}"
 
     @cached_property
-    def _live(self) -> int:
-        return 1 if self.domain.kind == "elementwise" else live_values(self.body, self.domain)
+    def _pressure(self) -> Pressure:
+        return pressure_of(self.body, self.domain)
 
     def _alignment_sizes(self) -> Iterator[Size]:
         """The sizes that decide whether a quad's lanes lie together and are masked together."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch_accy.artifact import KernelSource
+from torch_accy.artifact import KernelSource, Launch
 from torch_accy.runtime import cubin
 
 
@@ -19,10 +19,15 @@ class StepReport:
     ops: tuple[str, ...]
     location: str
     bytes: int
-    kernel: KernelSource | None = None  # the variant that this call launches
+    launch: Launch | None = None  # the variant that this call chooses
     arch: int = 0
     apart: tuple[tuple[str, str], ...] = ()  # earlier kernels that it did not join, and why
     reason: str = ""  # why a fallback is one
+
+    @cached_property
+    def kernel(self) -> KernelSource | None:
+        """What runs, which only compiling tells: a variant that spills gives way to another."""
+        return self.launch and cubin.without_spills(self.launch, self.arch).source
 
     @cached_property
     def resources(self) -> tuple[int, int] | tuple[None, None]:

@@ -40,7 +40,7 @@ class Ledger:
         for writes, lifetime in zip(written, plan.lifetimes, strict=True):
             results = (buffer for buffer in writes if buffer.source == "call" and not buffer.views)
             new = {buffer: _bytes(buffer, sizes) for buffer in (*lifetime.allocates, *results)}
-            held |= new
+            held |= new | {buffer: held.pop(old, 0) for buffer, old in lifetime.reuses}
             live += sum(new.values())
             self.peak = max(self.peak, live)
             live -= sum(held.pop(buffer, 0) for buffer in lifetime.frees)

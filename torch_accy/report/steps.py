@@ -70,7 +70,7 @@ class Steps:
                 step.ops,
                 step.origin.location,
                 step.bytes,
-                launch.source,
+                launch,
                 self._plan.target.arch,
                 tuple((self._writers.get(other, "a kernel"), why) for other, why in step.apart),
             )

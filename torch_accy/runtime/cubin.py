@@ -10,11 +10,12 @@ from typing import Any
 
 import triton
 
-from torch_accy.artifact import KernelSource
+from torch_accy.artifact import KernelSource, Launch
 from torch_accy.runtime import triton_private
 from torch_accy.runtime.module import TRITON_LOCK, define, digest
 
 _WARP = 32
+_MOST_ATTEMPTS = 3
 _FRAME_ALIGNMENT = 8
 
 
@@ -93,3 +94,15 @@ def _build(source: KernelSource, arch: int) -> Cubin:
     }
     target = triton_private.GPUTarget("cuda", arch, _WARP)
     return Cubin(triton.compile(_Program(source), target, options))
+
+
+def without_spills(launch: Launch, arch: int) -> Launch:
+    """The launch, or the first of its leaner ones that does not spill, if any does not."""
+    candidate = launch
+    for _ in range(_MOST_ATTEMPTS):
+        if not build(candidate.source, arch).spill_bytes:
+            return candidate
+        if candidate.leaner is None:
+            break
+        candidate = candidate.leaner()
+    return launch

@@ -37,6 +37,7 @@ class CudaDevice:
             launch = choose(aligned, sizes)
             if launch.blocks == 0:
                 return None
+            launch = cubin.without_spills(launch, architecture(self.index))
             scalars = check_launch(launch, sizes)
             can_break = any(p.type == "i32" or p.multiple_of > 1 for p in scalars)
             with TRITON_LOCK:
@@ -121,5 +122,9 @@ def _to_device(staged: Tensor, index: int) -> tuple[Tensor, Tensor]:
 
 @cache
 def _load(source: KernelSource, index: int) -> Launcher:
+    return cubin.build(source, architecture(index)).load()
+
+
+def architecture(index: int) -> int:
     major, minor = torch.cuda.get_device_capability(index)
-    return cubin.build(source, 10 * major + minor).load()
+    return 10 * major + minor

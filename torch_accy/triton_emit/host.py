@@ -98,6 +98,9 @@ class _Host:
         )
 
     def _allocate(self, lifetime: Lifetime) -> None:
+        for buffer, old in lifetime.reuses:
+            layout = f"{_sizes(buffer.whole.shape)}, {_sizes(buffer.whole.strides)}"
+            self._line(f"{self._name(buffer, 'buffer')} = view({self._buffers[old]}, {layout}, 0)")
         for buffer in lifetime.allocates:
             layout = f"{_sizes(buffer.whole.shape)}, {_sizes(buffer.whole.strides)}"
             self._line(f"{self._name(buffer, 'buffer')} = allocate({layout}, {buffer.dtype})")

@@ -9,6 +9,9 @@ from torch_accy.lowering.body import Body, Check, Effect, Load, Result
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.index import Axis
 from torch_accy.lowering.roots import PART
+from torch_accy.lowering.schedule import Pressure
+
+_STATE_WORDS = {"softmax": 2, "moments": 3, "argmax": 3, "argmin": 3}
 
 
 @dataclass
@@ -51,9 +54,18 @@ def stages_of(body: Body, walked: Axis | None = None) -> list[Stage]:
     return [*stages[: final_pass + 1], after]
 
 
-def live_values(body: Body, domain: Domain) -> int:
-    """The most 32-bit values, at each point of a row, that have to outlast a reduction."""
+def pressure_of(body: Body, domain: Domain) -> Pressure:
+    def walking(stage: Stage) -> int:
+        loads = (n for n in stage.reached(body) if isinstance(body[n].op, Load))
+        states = (_STATE_WORDS.get(getattr(body[n].op, "kind", ""), 1) for n in stage.reductions)
+        return sum(domain.reduced in body[n].axes for n in loads) + sum(states)
 
+    if domain.kind == "elementwise":
+        return Pressure()
+    return Pressure(_held(body, domain), max(map(walking, stages_of(body, domain.reduced))))
+
+
+def _held(body: Body, domain: Domain) -> int:
     def words(numbers: set[int]) -> int:
         along = (body[n] for n in numbers if domain.reduced in body[n].axes)
         return sum(max(1, instruction.dtype.itemsize // 4) for instruction in along)
