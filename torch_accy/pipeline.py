@@ -56,7 +56,8 @@ def chooser(template: AnyTemplate) -> Chooser:
         return emitted
 
     def choose(aligned: bool, sizes: tuple[int, ...], spills: int = 0) -> Launch:
-        variant, blocks = template.variant(aligned, sizes, spills)
+        chosen: tuple[Any, int] = template.variant(aligned, sizes, spills)
+        variant, blocks = chosen
         table = template.table(variant) if isinstance(template, Batch) else None
         leaner = functools.partial(choose, aligned, sizes, spills + 1)
         return Launch(source(variant), blocks, table, leaner)

@@ -61,4 +61,4 @@ class Replay:
 
     def kernel(self, number: int, aligned: bool, sizes: tuple[int, ...]) -> None:
         template = list(self.plan().kernels.values())[number]
-        cubin.build(pipeline.chooser(template)(aligned, sizes).source, template.target.arch)
+        cubin.build(pipeline.chooser(template)(aligned, sizes).source, template.pieces[0].target.arch)

@@ -6,6 +6,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,9 +42,10 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 # Allocation and views without the dispatcher. The CUDA one uses the current device.
-allocate_cpu: Any = torch._C._dynamo.guards._empty_strided_cpu
-allocate_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda
-reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor
+_guards: Any = torch._C._dynamo.guards
+allocate_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu
+allocate_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
+reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
 
 # What Dynamo and AOTAutograd know of a graph. Dynamo is slow to import, so it is loaded on use.

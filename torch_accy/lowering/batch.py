@@ -43,7 +43,7 @@ def as_entry(original: Template) -> Entry | None:
     domain, body = original.domain, original.body
     if domain.rows != 1 or original.sizes or body.bounds or max(original.extents) >= NARROW_LIMIT:
         return None
-    indices = [index for instruction in body.instructions if (index := instruction.index)]
+    indices = [index for instruction in body.instructions if (index := instruction.arithmetic)]
     indices += (effect.offset for effect in body.effects if isinstance(effect, Output))
     if any(isinstance(atom, Quotient) for index in indices for atom in index.terms):
         return None

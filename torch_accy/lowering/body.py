@@ -56,7 +56,8 @@ class Instruction(NamedTuple):
     axes: frozenset[Axis]  # those that it varies along
 
     @property
-    def index(self) -> Index | None:
+    def arithmetic(self) -> Index | None:
+        """The index that it computes, if any."""
         if isinstance(self.op, Load):
             return self.op.offset
         return self.op.index if isinstance(self.op, Position | Below) else None
@@ -64,7 +65,7 @@ class Instruction(NamedTuple):
     @property
     def needs(self) -> tuple[int, ...]:
         """Its arguments, and the data within its index."""
-        return self.args if (index := self.index) is None else (*self.args, *index.data())
+        return self.args if (index := self.arithmetic) is None else (*self.args, *index.data())
 
 
 class Output(NamedTuple):

@@ -85,8 +85,8 @@ def arrange(group: Group) -> Arrangement:
             kind, rows, columns = "column", along, kept
         else:
             kind, rows, columns = "row", kept, along
-    sizes = (product(axis.size for axis in axes) for axes in (rows, columns))
-    domain = Domain(kind, *sizes, _quad(group), parts, chunk, transposed is not None)
+    height, width = (product(axis.size for axis in axes) for axes in (rows, columns))
+    domain = Domain(kind, height, width, _quad(group), parts, chunk, transposed is not None)
     return Arrangement(domain, rows, columns)
 
 

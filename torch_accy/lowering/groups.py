@@ -9,12 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torch_accy.ir.sizes import Hints, Size, hint, quotient
-from torch_accy.lowering import roots
 from torch_accy.lowering.body import Load
 from torch_accy.lowering.index import Axis, Index, Point, Quotient
 from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.roots import Root, axes_of
+from torch_accy.lowering.roots import Reduction, Root, Scan, Segments, axes_of
 from torch_accy.lowering.tasks import Tasks
 from torch_accy.lowering.tracing import Tracer
 
@@ -85,7 +84,7 @@ class Group:
     def splits(self) -> set[tuple[frozenset[Axis], Size, Size]]:
         """The axes, parts and chunk of each split reduction. A legal group has at most one."""
         root, point, _ = self.members[0]
-        if isinstance(root, roots.Segments):
+        if isinstance(root, Segments):
             return {(axes_of(point[:1]), root.value.shape[0], None)}
         return {
             (root.reduced(point), root.op.parts, root.op.chunk)
@@ -95,12 +94,10 @@ class Group:
 
     @cached_property
     def scan_positions(self) -> set[Index]:
-        return {
-            root.along(point) for root, point, _ in self.members if isinstance(root, roots.Scan)
-        }
+        return {root.along(point) for root, point, _ in self.members if isinstance(root, Scan)}
 
-    def _reductions(self) -> Iterator[tuple[roots.Reduction, Point]]:
-        return ((r, point) for r, point, _ in self.members if isinstance(r, roots.Reduction))
+    def _reductions(self) -> Iterator[tuple[Reduction, Point]]:
+        return ((r, point) for r, point, _ in self.members if isinstance(r, Reduction))
 
     @cached_property
     def points(self) -> int:

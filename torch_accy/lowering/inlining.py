@@ -134,7 +134,9 @@ def _spreads(node: Node) -> bool:
 
 def _crossing_barriers(graph: Graph) -> set[Value]:
     """Values with a user beyond a call that may change what they are computed from."""
-    era, eras, crossing = 0, {}, set()
+    era = 0
+    eras: dict[Node, int] = {}
+    crossing: set[Value] = set()
     for node in graph.nodes:
         crossing.update(x for x in node.operands if eras[x.node] != era)
         era += isinstance(node.op, ops.Call) and node.op.effect == "barrier"

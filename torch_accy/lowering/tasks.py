@@ -185,8 +185,8 @@ def _patch(x: Value, target: Value) -> tuple[Value, Shape]:
 def _box_in(x: Value) -> tuple[Value, Shape]:
     """The value that `x` is a box of, and its corner there."""
     corner: Shape = (0,) * x.rank
-    while isinstance(x.node.op, ops.Slice) and set(x.node.op.steps) == {1}:
-        x, corner = x.node.operands[0], _added(corner, x.node.op.starts)
+    while isinstance(op := x.node.op, ops.Slice) and set(op.steps) == {1}:
+        x, corner = x.node.operands[0], _added(corner, op.starts)
     return x, corner
 
 

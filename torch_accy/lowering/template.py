@@ -75,7 +75,7 @@ class Template:
     @cached_property
     def sizes(self) -> tuple[sympy.Basic, ...]:
         """The host expressions that the kernel takes as sizes."""
-        domain, indices = self.domain, (self.body[number].index for number in self.body.live)
+        domain, indices = self.domain, (self.body[number].arithmetic for number in self.body.live)
         used = (
             domain.rows,
             domain.columns,
@@ -143,7 +143,8 @@ class Template:
         domain = self.domain
         tile = f"{schedule.rows} x " * (domain.rows != 1) + str(schedule.columns)
         walk = ", looped" * schedule.looped + ", in parts" * bool(domain.chunk)
-        return f"{self.origin.location}: {self.kind} kernel: {schedule.threads} threads, tiles of {tile}{walk}"
+        layout = f"{schedule.threads} threads, tiles of {tile}{walk}"
+        return f"{self.origin.location}: {self.kind} kernel: {layout}"
 
     @cached_property
     def _pressure(self) -> Pressure:

@@ -49,7 +49,7 @@ class Tracer:
     ) -> int:
         instruction = Instruction(op, args, dtype, frozenset())
         if axes is None:
-            own = index.axes() if (index := instruction.index) is not None else ()
+            own = index.axes() if (index := instruction.arithmetic) is not None else ()
             axes = frozenset(own).union(*(self.instructions[n].axes for n in instruction.needs))
         instruction = Instruction(op, args, dtype, axes)
         number = self._numbers.setdefault(instruction, len(self.instructions))
@@ -137,7 +137,7 @@ class Tracer:
         for index, size in zip(indices, node.operands[0].shape, strict=True):
             position = self.value(index, point, guard)
             known = self._as_index(position)
-            passed_through = (known, size) in zip(point, index.shape, strict=True)
+            passed_through = (known, size) in [*zip(point, index.shape, strict=True)]
             if known is None or not (passed_through or known.within(size)):
                 known = Index.of(Data(position))
                 for op, bound in ((ew.GE, 0), (ew.LT, size)):

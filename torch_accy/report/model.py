@@ -27,7 +27,7 @@ class StepReport:
     @cached_property
     def kernel(self) -> KernelSource | None:
         """What runs, which only compiling tells: a variant that spills gives way to another."""
-        return self.launch and cubin.without_spills(self.launch, self.arch).source
+        return cubin.without_spills(self.launch, self.arch).source if self.launch else None
 
     @cached_property
     def resources(self) -> tuple[int, int] | tuple[None, None]:
