@@ -1,0 +1,38 @@
+"""For each workload named on a line of input, prints its fallbacks and spills as a line of JSON.
+
+It pretends that there is an H100, which patches torch, so it needs a process of its own.
+"""
+
+import json
+import sys
+import traceback
+
+from benchmarks.plan_accy import report_of
+from benchmarks.workloads import WORKLOADS
+from torch_accy.runtime import cubin
+
+ARCHS = (80, 90, 100)
+
+
+def findings(name):
+    steps = [step for graph in report_of(WORKLOADS[name]).graphs for step in graph.steps]
+    kernels = {step.kernel for step in steps if step.kernel}
+    return {
+        "kernels": len(kernels),
+        "fallbacks": [f"{step.name}: {step.reason}" for step in steps if step.kind == "fallback"],
+        "spills": [
+            f"{kernel.name} spills {spilled} bytes on sm_{arch}"
+            for kernel in kernels
+            for arch in ARCHS
+            if (spilled := cubin.build(kernel, arch).spill_bytes)
+        ],
+    }
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        try:
+            found = findings(line.strip())
+        except Exception:
+            found = {"error": traceback.format_exc()}
+        print(json.dumps(found), flush=True)
