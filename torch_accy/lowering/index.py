@@ -95,6 +95,8 @@ class Index:
         whole, rest = self._multiples_of(divisor)
         if rest.within(divisor):
             return whole
+        if (by_digits := self._whole_digits(divisor)) is not None:
+            return by_digits
         if not rest.never_negative():
             return Index.of(Quotient(self, divisor))
         for factor in rest.terms.values():
@@ -123,6 +125,16 @@ class Index:
         else:
             times = quotient(self.constant, divisor) or 0
         return Index(whole, times), Index(rest, normal(self.constant - times * divisor))
+
+    def _whole_digits(self, divisor: Size) -> Index | None:
+        """The quotient, if it is just some of the digits, which may stand in any order."""
+        terms, constant = self.digits()
+        if constant != 0 or not any(isinstance(atom, Remainder) for atom in terms):
+            return None
+        times = {atom: n for atom, weight in terms.items() if (n := quotient(weight, divisor))}
+        digits = (a.base % a.modulus if isinstance(a, Remainder) else Index.of(a) for a in times)
+        whole = weighted_sum(digits, times.values())
+        return whole if (self - whole * divisor).within(divisor) else None
 
     def as_atom(self) -> Atom | None:
         alone = self.constant == 0 and list(self.terms.values()) == [1]
