@@ -10,7 +10,7 @@ import sympy
 
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size
+from torch_accy.ir.sizes import Size, symbols_of
 from torch_accy.ir.symbols import bindings, python_source
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import AnyTemplate, CallStep, KernelStep, Lifetime, Plan
@@ -41,6 +41,8 @@ class _Host:
         self._names = Namespace((FUNCTION, "args", "stream", "result", *GIVEN, *map(str, symbols)))
         self._lines = [f"def {FUNCTION}(args, stream):"]
         self._buffers: dict[Buffer, str] = {}
+        self._bound: set[sympy.Symbol] = set()
+        self._unchecked: list[Buffer] = []
         self._kernels: dict[AnyTemplate, str] = {}
         self._objects: dict[int, tuple[str, object]] = {}
         steps = (step for step in plan.steps if isinstance(step, KernelStep))
@@ -62,6 +64,7 @@ class _Host:
                 self._call(step)
             if freed := [self._buffers[b] for b in lifetime.frees if b in self._buffers]:
                 self._line(f"del {', '.join(freed)}")
+                self._unchecked = [b for b in self._unchecked if b not in lifetime.frees]
         self._allocate(plan.lifetimes[-1])
         outputs = (
             self._tensor(x) if isinstance(x, Value) else self._object(x) for x in plan.graph.outputs
@@ -84,10 +87,21 @@ class _Host:
             self._line(f"{binding.symbol} = args[{binding.position}]{part}")
         for position, given in enumerate(graph.inputs):
             if isinstance(given, Value) and (buffer := places[given].buffer) in self._used:
-                text = f"args[{position}]"
-                text = text if trusts_inputs else self._conformed(text, buffer)
-                self._line(f"{self._name(buffer, 'given')} = {text}")
+                self._line(f"{self._name(buffer, 'given')} = args[{position}]")
+                self._unchecked += [] if trusts_inputs or buffer.type is None else [buffer]
         self._line("args.clear()")
+        self._bind(binding.symbol for binding in bindings(graph))
+
+    def _bind(self, symbols: Iterable[sympy.Symbol]) -> None:
+        """Checks each input as soon as the symbols of its layout have values."""
+        self._bound.update(symbols)
+        waiting, self._unchecked = self._unchecked, []
+        for buffer in waiting:
+            if symbols_of((*buffer.whole.shape, *buffer.whole.strides)) <= self._bound:
+                name = self._buffers[buffer]
+                self._line(f"{name} = {self._conformed(name, buffer)}")
+            else:
+                self._unchecked.append(buffer)
 
     def _conformed(self, text: str, buffer: Buffer) -> str:
         if buffer.type is None:
@@ -137,6 +151,7 @@ class _Host:
         self._line(f"result = {text}  {place}")
         for symbol, getter in call.binds:
             self._line(f"{symbol} = {self._held(getter, f'read_{symbol}')}(result)")
+        self._bind(symbol for symbol, _ in call.binds)
         for buffer, path in used:
             part = "result" + "".join(f"[{index}]" for index in path)
             self._line(f"{self._name(buffer, 'result')} = {self._conformed(part, buffer)}")
