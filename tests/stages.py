@@ -22,7 +22,7 @@ FILLED = replace(TARGETS["h100"], name="filled", multiprocessors=1)
 _GARBAGE = 0x55
 
 
-def through_aot(function, compiler, *, symbolic=False):
+def through_aot(function, compiler, *, symbolic=False, decompose=True):
     """`function`, traced on its first call. `compiler(gm)` gives what runs each graph.
 
     Nothing checks guards, so a later call must suit the first.
@@ -40,7 +40,7 @@ def through_aot(function, compiler, *, symbolic=False):
     return aot_function(
         function,
         boxed,
-        decompositions=decompositions(),
+        decompositions=decompositions() if decompose else None,
         keep_inference_input_mutations=True,
         dynamic=symbolic,
     )

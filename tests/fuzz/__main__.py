@@ -16,8 +16,9 @@ def main(argv=None):
     parser.add_argument("--programs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cubins", action="store_true", help="compile each kernel for sm_90 too")
+    parser.add_argument("--symbolic", action="store_true", help="give every program symbolic sizes")
     options = parser.parse_args(argv)
-    campaign, start = Campaign(options.cubins), time.monotonic()
+    campaign, start = Campaign(options.cubins, options.symbolic), time.monotonic()
 
     def report():
         while campaign.reproducers:

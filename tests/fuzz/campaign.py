@@ -16,6 +16,7 @@ _SHRUNK_OF_A_SIGNATURE = 3
 @dataclass
 class Campaign:
     cubins: bool = False
+    all_symbolic: bool = False
     outcomes: Counter = field(default_factory=Counter)  # passed, failed or untraceable
     kinds: Counter = field(default_factory=Counter)  # how many programs had each kind of kernel
     signatures: Counter = field(default_factory=Counter)
@@ -30,7 +31,7 @@ class Campaign:
             deadline=None,
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        @hypothesis.given(programs)
+        @hypothesis.given(programs(all_symbolic=self.all_symbolic))
         def attempt(program):
             self.outcomes[self._outcome(program)] += 1
             after_each()

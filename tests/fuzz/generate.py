@@ -123,7 +123,7 @@ def _first_shape(draft):
     return tuple(shape)
 
 
-def generate(random):
+def generate(random, symbolic_once_in):
     draft = Draft(random)
     first = draft.add_input(_first_shape(draft))
     length = draft.randint(2, 12)
@@ -134,13 +134,13 @@ def generate(random):
     outputs = [s.name for s in draft.statements if s.name not in read and not s.mutates]
     outputs += (draft.any().name for _ in range(draft.choice([0, 0, 1, 2]) or not outputs))
     resized = None
-    if draft.once_in(6):
+    if draft.once_in(symbolic_once_in):
         sizes = sorted(size for size in set(first.shape) if size > 1)
         resized = {n: draft.choice([n + 1, n + 6, 2 * n, 8 * n, n // 2 + 1]) for n in sizes}
     return Program(draft.inputs, tuple(draft.statements), tuple(outputs), resized)
 
 
-# Where Hypothesis makes each choice it favours the ends of ranges; a plain generator favours none.
-programs = strategies.one_of(
-    strategies.randoms(use_true_random=plain).map(generate) for plain in (True, False)
-)
+def programs(*, all_symbolic=False):
+    """Hypothesis, which favours the ends of ranges, makes each choice for half of them."""
+    randoms = strategies.one_of(strategies.randoms(use_true_random=x) for x in (True, False))
+    return strategies.builds(generate, randoms, strategies.just(1 if all_symbolic else 6))

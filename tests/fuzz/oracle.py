@@ -58,11 +58,13 @@ def check(function, *calls, errors=None, symbolic=False, cubins=False):
     current, expected = [None], [expect(0)]
     traced = stages.through_aot(function, trace, symbolic=symbolic)
     try:
-        attempt(lambda args: graphs[0](*args))
+        attempt(lambda args: _as_traced(graphs[0], args))
         expected += (expect(n) for n in range(1, len(calls)) if _guards_hold(graphs[0], calls[n]))
         if len(expected) > 1:
-            attempt(current[0])
+            attempt(lambda args: graphs[0](*args))
     except Exception as error:
+        if _traces_undecomposed(function, expected, symbolic):
+            raise Fault("the decompositions", error) from error
         raise Untraceable(runner.describe(error)) from error
 
     for name, (target, reverse) in SCHEDULES.items():
@@ -119,6 +121,30 @@ def _compiling(wanted):
 def _kinds(template):
     split = (f"split {piece.kind}" for piece in template.pieces if piece.domain.chunk)
     return template.kind, *(piece.kind for piece in template.pieces), *split
+
+
+def _traces_undecomposed(function, expected, symbolic):
+    def as_it_is(gm):
+        return lambda args: _as_traced(gm, args)
+
+    traced = stages.through_aot(function, as_it_is, symbolic=symbolic, decompose=False)
+    try:
+        for inputs, want, bounds in expected:
+            _compare(want, _execute(traced, inputs), bounds)
+    except Exception:
+        return False
+    return True
+
+
+def _as_traced(gm, args):
+    """PyTorch's own graph, which promises a compiler strides that eager does not always give."""
+    outputs = gm(*args)
+    for node, got in zip(gm.graph.output_node().args[0], outputs, strict=True):
+        if torch.is_tensor(got) and got.numel():
+            strides = (n if type(n) is int else n.node.hint for n in node.meta["val"].stride())
+            promised = [step for size, step in zip(got.shape, strides, strict=True) if size > 1]
+            runner.require(promised == runner.layout(got), "traced with other strides", "LAYOUT")
+    return outputs
 
 
 def _guards_hold(gm, inputs):
