@@ -3,8 +3,10 @@
 import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
+from unittest import mock
 
 import hypothesis
+from hypothesis.internal.conjecture import providers
 
 from tests.fuzz.generate import programs
 from tests.fuzz.oracle import Fault, Untraceable, check_program
@@ -36,7 +38,9 @@ class Campaign:
             self.outcomes[self._outcome(program)] += 1
             after_each()
 
-        attempt()
+        # Hypothesis mixes in the numbers of the project's source, so each edit would be a new seed.
+        with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+            attempt()
         return self
 
     def _outcome(self, program):

@@ -43,8 +43,8 @@ def test_an_update_of_a_key_value_cache_touches_only_its_slots(accy):
     news = [accy.whole(2, 3, 2, 16, dtype=torch.bfloat16) for _ in range(2)]
     slots = torch.tensor([77, 5], device=accy.device)
     launches = accy.check(append, *caches, slots, *news, exact=True)
-    for launch in launches:
-        assert launch.template.domain.rows * launch.template.domain.columns == news[0].numel()
+    domains = [piece.domain for launch in launches for piece in launch.template.pieces]
+    assert [domain.rows * domain.columns for domain in domains] == [news[0].numel()] * 2
     if accy.device.type == "cpu":
         assert sum(t.stored for x in launches for t in x.traffic) == 2 * news[0].nbytes
 
