@@ -7,12 +7,13 @@ argument overlaps the others as it did when it was traced.
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torch_accy import torch_private
 
@@ -46,9 +47,11 @@ def guard_overlap(
         seen = set() if is_fake else pattern(examples)
     # AOTAutograd sees no overlap between two storages, such as two tensors made of one array.
     traced = {(i, j, relation) for i, j, relation in seen if relation is not None}
+    is_plain = all(_is_plain(examples[at]) for at in positions)  # Dynamo guards that
+    tensors_of = operator.itemgetter(*positions)
 
     def run(*args: Any) -> Any:
-        found = pattern(args)
+        found = set() if is_plain and _are_apart(tensors_of(args)) else pattern(args)
         if found == traced or not (found or merged):
             return compiled(*args)
         _announce_eager()
@@ -59,9 +62,22 @@ def guard_overlap(
 
 def _parts(x: Any) -> Sequence[Tensor]:
     """The tensors with memory of their own that an argument is made of."""
-    if type(x) in (Tensor, torch.nn.Parameter) or not torch_private.is_wrapper_subclass(x):
-        return (x,) if isinstance(x, Tensor) and x.layout is torch.strided else ()
-    return [part for name in x.__tensor_flatten__()[0] for part in _parts(getattr(x, name))]
+    if torch_private.is_wrapper_subclass(x):
+        return [part for name in x.__tensor_flatten__()[0] for part in _parts(getattr(x, name))]
+    return [x] if _is_plain(x) else []
+
+
+def _is_plain(x: object) -> bool:
+    is_strided = isinstance(x, Tensor) and x.layout is torch.strided
+    return is_strided and not torch_private.is_wrapper_subclass(x)
+
+
+def _are_apart(tensors: Sequence[Tensor]) -> bool:
+    """Do no two storages meet? Most calls end here, so it has no loop in Python."""
+    storages = sorted(map(Tensor.untyped_storage, tensors), key=UntypedStorage.data_ptr)
+    starts = list(map(UntypedStorage.data_ptr, storages))
+    ends = map(operator.add, starts, map(UntypedStorage.nbytes, storages))
+    return all(map(operator.le, ends, starts[1:]))
 
 
 def _storage_span(x: Tensor) -> tuple[int, int]:

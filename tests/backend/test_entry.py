@@ -36,6 +36,7 @@ def test_the_entry_point_needs_no_import_and_the_interpreter_is_announced_once()
     assert done.stderr.count("Triton's interpreter") == 1
 
 
+@pytest.mark.sweep
 def test_the_import_is_light_and_registers_a_backend_that_is_not_installed():
     done = python(
         """

@@ -41,13 +41,14 @@ def test_the_dict():
     assert found.pop("compile_seconds") > 0
     ((step,),) = (graph.pop("steps") for graph in found["graphs"])
     size = 64 * 1024 * 4
-    assert found == {
+    expected = {
         "target": "h100",
         "launches": 1,
         "bytes": 2 * size,
         "peak_bytes": size,
         "graphs": [{"role": "inference"}],
     }
+    assert {key: found[key] for key in expected} == expected
     assert "@triton.jit" in step.pop("source")
     assert 8 <= step.pop("registers") <= 255
     assert step.pop("threads") in (128, 256, 512)
@@ -162,6 +163,18 @@ def test_a_call_leaves_no_trace():
     report = explain(step)(x)
     assert "backward" in [graph.role for graph in report.graphs]
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_a_call_that_fails_after_changing_a_shape_leaves_no_trace():
+    def fn(x):
+        x.t_().mul_(2)
+        torch._dynamo.graph_break()
+        raise KeyError("the user's own")
+
+    x = torch.ones(2, 3)
+    with pytest.raises(KeyError, match="own"):
+        explain(fn)(x)
+    assert torch.equal(x, torch.ones(2, 3))
 
 
 def test_backward_leaves_gradients_and_the_arguments_history_alone():

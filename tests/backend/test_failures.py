@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from tests.backend.helpers import accy, raises
-from torch_accy import InternalError, WorkExhausted, pipeline, torch_private
+from torch_accy import InternalError, WorkExhausted, backend, pipeline, torch_private
 from torch_accy.lowering import lower
+from torch_accy.runtime import cubin
+from torch_accy.runtime.cuda import CudaDevice
 
 
 def model(x):
@@ -68,6 +70,17 @@ def test_the_script_compiles_the_same_graph(monkeypatch, fn, dynamic, failing):
     with pytest.raises(InternalError, match="planted"):
         runpy.run_path(script_of(errors[0]))
     assert seen[-1] == original
+
+
+def test_a_fault_in_tritons_compiler_is_a_stage_too(monkeypatch):
+    monkeypatch.setattr(backend, "executor_for", lambda *args: CudaDevice(0))
+    monkeypatch.setattr(CudaDevice, "bind", lambda self, host: lambda args: host(args, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.setattr(cubin, "build", planted)
+    with raises(InternalError, "stage 'kernel'.*planted") as errors:
+        accy(model, target="h100")(torch.randn(4, 6))
+    with pytest.raises(ZeroDivisionError, match="planted"):
+        runpy.run_path(script_of(errors[0]))
 
 
 def test_the_error_names_the_users_line(monkeypatch):

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.backend.helpers import accy, kernels
 from torch_accy import overlap
@@ -52,6 +53,17 @@ def test_an_overlap_that_changes_nothing_keeps_the_kernels(first, later):
             torch.testing.assert_close(outcome(compiled, layout), outcome(update, layout))
 
 
+def test_the_parts_of_a_tensor_subclass_are_checked():
+    def run(fn, layout):
+        first, second = (LAYOUTS[layout](torch.arange(16.0), torch.ones(16)) for _ in range(2))
+        return fn(*map(TwoTensor, first, second)).b, first, second
+
+    compiled = accy(update)
+    with kernels():
+        for layout in ("separate", "shifted"):
+            torch.testing.assert_close(run(compiled, layout), run(update, layout))
+
+
 def test_arguments_that_are_only_read_may_overlap_freely():
     compiled, x = accy(lambda total, a, b: total.add_(a * b)), torch.arange(8.0)
     compiled(torch.zeros(6), torch.ones(6), torch.ones(6))
@@ -60,7 +72,7 @@ def test_arguments_that_are_only_read_may_overlap_freely():
 
 
 def test_a_graph_that_mutates_nothing_is_not_checked(monkeypatch):
-    monkeypatch.setattr(overlap, "_meeting", None)
+    monkeypatch.setattr(overlap, "_are_apart", None)
     with kernels():
         assert accy(lambda x, y: x + y)(torch.ones(1), torch.ones(1)).item() == 2
 

@@ -25,6 +25,7 @@ class Journal(torch_private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._scratch: set[int] = set()  # storages made for an `out=`, with nothing to restore
         self._states = WeakIdKeyDictionary()
 
     @classmethod
@@ -32,10 +33,11 @@ class Journal(torch_private.TorchDispatchMode):
         return True  # else Dynamo compiles nothing under this mode
 
     def watch(self, tree: object) -> None:
-        """Notes the version and the gradient of each tensor, the first time that it is seen."""
+        """Notes the version, gradient and layout of each tensor, the first time that it is seen."""
         for x in torch_private.tree_leaves(tree):
             if isinstance(x, Tensor) and not x.is_inference() and x not in self._states:
-                self._states[x] = torch_private.version_of(x), x.grad if x.is_leaf else None
+                grad = x.grad if x.is_leaf else None
+                self._states[x] = torch_private.version_of(x), grad, _layout(x)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -43,22 +45,34 @@ class Journal(torch_private.TorchDispatchMode):
             for position, formal in enumerate(torch_private.schema_of(func).arguments):
                 if formal.is_write or formal.name in _UNMARKED_WRITES:
                     self._copy(args[position] if position < len(args) else kwargs.get(formal.name))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is torch.ops.aten.empty.memory_format and type(result) is Tensor:
+            self._scratch.add(torch_private.storage_identity(result))
+        return result
 
     def _copy(self, tree: object) -> None:
         self.watch(tree)
         for x in torch_private.tree_leaves(tree):
             has_data = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
-            if has_data and (key := torch_private.storage_identity(x)) not in self._contents:
+            if not has_data or (key := torch_private.storage_identity(x)) in self._scratch:
+                continue
+            if key not in self._contents:
                 self._contents[key] = x.untyped_storage(), x.untyped_storage().clone()
 
     def undo(self) -> None:
         for storage, before in self._contents.values():
             storage[: before.nbytes()].copy_(before)
-        for x, (version, grad) in self._states.items():
+        for x, (version, grad, layout) in self._states.items():
+            if layout != _layout(x):
+                x.as_strided_(*layout)
             torch_private.restore_version(x, version)
             if x.is_leaf and x.grad is not grad:
                 x.grad = grad
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    is_strided = x.layout is torch.strided and not x.is_nested
+    return (x.shape, x.stride(), x.storage_offset()) if is_strided else ()
 
 
 @contextmanager
@@ -77,7 +91,7 @@ def undoing(modules: Iterable[nn.Module]) -> Iterator[Journal]:
             yield journal
     finally:
         random.setstate(python_state)
-        with torch_private.outside_fake_mode():
+        with torch_private.outside_fake_mode(), torch.no_grad():
             journal.undo()
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
