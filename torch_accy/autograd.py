@@ -14,7 +14,7 @@ from torch_accy import torch_private
 from torch_accy.aten.decompositions import decompositions
 from torch_accy.failures import Stages
 from torch_accy.options import Options
-from torch_accy.partition import partition
+from torch_accy.partition import partition, prepare_inference
 
 Role = Literal["forward", "backward", "inference"]
 Compiler = Callable[[GraphModule, Role, Sequence[str]], Callable[[list[Any]], Any]]
@@ -38,6 +38,9 @@ def differentiate(
             torch_private.decline_donated_buffers()
         else:
             mutated = torch_private.mutated_arguments()
+        if role == "inference":
+            with Stages(graph, device, options)("rewrite", "rewrite()"):
+                graph = prepare_inference(graph, device, options)
         names = [_name(node, role, arguments) for node in graph.graph.find_nodes(op="placeholder")]
         run: Any = compiler(graph, role, names)
         run._boxed_call = True
@@ -46,7 +49,7 @@ def differentiate(
     def split(joint: GraphModule, examples: Any, **settings: Any) -> Any:
         stage = Stages(joint, device, options)
         with stage("partition", f"partition({settings['num_fwd_outputs']})"):
-            return partition(joint, examples, **settings)
+            return partition(joint, examples, device, options, **settings)
 
     compiled = torch_private.aot_autograd(
         fw_compiler=partial(compile_as, "forward"),

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torch_accy import pipeline, torch_private
 from torch_accy.options import Options
-from torch_accy.partition import partition
+from torch_accy.partition import partition, prepare_inference
 from torch_accy.runtime import cubin
 from torch_accy.triton_emit.host import HostSource, emit_host
 
@@ -53,7 +53,11 @@ class Replay:
         self._inputs = inputs
 
     def partition(self, forward_outputs: int) -> None:
-        partition(self._gm, self._inputs, num_fwd_outputs=forward_outputs)
+        settings = {"num_fwd_outputs": forward_outputs}
+        partition(self._gm, self._inputs, self._device, self._options, **settings)
+
+    def rewrite(self) -> None:
+        prepare_inference(self._gm, self._device, self._options)
 
     def plan(self) -> HostSource:
         plan = pipeline.make_plan(self._gm, self._device, self._options)

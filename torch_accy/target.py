@@ -12,6 +12,8 @@ from torch_accy.errors import InvalidOption
 # What one more kernel is taken to cost, on the host and on the card together.
 LAUNCH_SECONDS = 4e-6
 
+TENSOR_CORE_ARCH = 80  # the first on which Triton's products use tensor cores
+
 # The dtypes that not every GPU can convert, with the first architecture that can. Below sm_80,
 # Triton converts bfloat16 in software.
 FIRST_ARCH = {torch.float8_e4m3fn: 89}
@@ -25,22 +27,23 @@ class Target:
     bandwidth: float  # bytes a second, to main memory
     rate: float  # float32 instructions a second
     shared_bytes: int  # the most that one block can have
+    memory_bytes: int
     # The interpreter's cost is per program, so its own schedules put many rows in each.
     interpreter: bool = False
 
 
-_KIB = 1024
+_KIB, _GB = 1024, 10**9
 TARGETS = {
     target.name: target
     for target in (
-        Target("t4", 75, 40, 0.32e12, 4.05e12, 64 * _KIB),
-        Target("a100", 80, 108, 2.04e12, 9.75e12, 163 * _KIB),
-        Target("a10", 86, 72, 0.60e12, 15.6e12, 99 * _KIB),
-        Target("l4", 89, 58, 0.30e12, 15.1e12, 99 * _KIB),
-        Target("l40s", 89, 142, 0.86e12, 45.8e12, 99 * _KIB),
-        Target("h100", 90, 132, 3.35e12, 33.5e12, 227 * _KIB),
-        Target("h200", 90, 132, 4.80e12, 33.5e12, 227 * _KIB),
-        Target("b200", 100, 148, 8.00e12, 37.5e12, 227 * _KIB),
+        Target("t4", 75, 40, 0.32e12, 4.05e12, 64 * _KIB, 16 * _GB),
+        Target("a100", 80, 108, 2.04e12, 9.75e12, 163 * _KIB, 80 * _GB),
+        Target("a10", 86, 72, 0.60e12, 15.6e12, 99 * _KIB, 24 * _GB),
+        Target("l4", 89, 58, 0.30e12, 15.1e12, 99 * _KIB, 24 * _GB),
+        Target("l40s", 89, 142, 0.86e12, 45.8e12, 99 * _KIB, 48 * _GB),
+        Target("h100", 90, 132, 3.35e12, 33.5e12, 227 * _KIB, 80 * _GB),
+        Target("h200", 90, 132, 4.80e12, 33.5e12, 227 * _KIB, 141 * _GB),
+        Target("b200", 100, 148, 8.00e12, 37.5e12, 227 * _KIB, 180 * _GB),
     )
 }
 
@@ -72,4 +75,5 @@ def find_target(name: str | Target, device: torch.device) -> Target:
             abs(known.multiprocessors - card.multi_processor_count),
         ),
     )
-    return replace(nearest, arch=arch, multiprocessors=card.multi_processor_count)
+    count = card.multi_processor_count
+    return replace(nearest, arch=arch, multiprocessors=count, memory_bytes=card.total_memory)

@@ -195,3 +195,13 @@ def symbolic_size(mode: Any, name: str, hint: int | None) -> Any:
         hint, ConstantSource(name), DimDynamic.DYNAMIC, positive=hint > 0 or None
     )
     return sizes.create_symintnode(symbol, hint=hint)
+
+
+@contextlib.contextmanager
+def as_when_tracing(example: Any) -> Iterator[None]:
+    """Within it, an ATen op on examples like this one gives what tracing would have recorded."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    mode = example.fake_mode
+    with mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+        yield

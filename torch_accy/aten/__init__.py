@@ -2,6 +2,7 @@
 
 from torch_accy.aten import (  # noqa: F401
     activations,
+    bags,
     creation,
     foreach,
     indexing,
@@ -10,6 +11,9 @@ from torch_accy.aten import (  # noqa: F401
     pointwise,
     pooling,
     random,
+    redraw,
     reductions,
+    sampling,
     scatter,
+    special,
 )

@@ -37,6 +37,8 @@ class Builder:
             node = self._known[key] = Node(op, operands, self.origin)
             node.results = tuple(Value(type_, node, name) for type_ in types)
             self.nodes.append(node)
+            if isinstance(op, ops.Call) and op.effect == "barrier":
+                self._known = {key: node}  # a value shared across a barrier would have to be stored
         return self._known[key]
 
     def _add(self, op: Op, operands: Iterable[Value], dtype: torch.dtype, shape: Shape) -> Value:

@@ -16,6 +16,7 @@ from torch_accy import pipeline, torch_private
 from torch_accy.autograd import Role, differentiate
 from torch_accy.devices import device_of
 from torch_accy.failures import Stages
+from torch_accy.joint.logits import whole_logits_bytes
 from torch_accy.options import Options
 from torch_accy.report.isolation import compiled_once
 from torch_accy.report.journal import Journal, undoing
@@ -23,6 +24,7 @@ from torch_accy.report.model import GraphReport
 from torch_accy.report.peak import Ledger
 from torch_accy.report.report import Report
 from torch_accy.report.steps import Steps, sizes_of
+from torch_accy.report.suggestions import suggestions
 from torch_accy.target import TARGETS, Target, find_target
 
 
@@ -66,9 +68,11 @@ class _Recorder:
         self._graphs: list[GraphReport] = []
         self._ledger = Ledger()
         self._seconds = 0.0
+        self._logits_bytes = 0
 
     def report(self) -> Report:
-        return Report(self._target.name, tuple(self._graphs), self._ledger.peak, self._seconds)
+        graphs, advice = tuple(self._graphs), suggestions(self._logits_bytes, self._target)
+        return Report(self._target.name, graphs, self._ledger.peak, self._seconds, advice)
 
     def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         device = device_of(gm, inputs)
@@ -90,6 +94,7 @@ class _Recorder:
     def _plan(self, stages: Stages, role: Role, names: Sequence[str]) -> Any:
         plan = pipeline.make_plan(stages.gm, stages.device, stages.options, names)
         steps = Steps(plan, stages)
+        self._logits_bytes = max(self._logits_bytes, whole_logits_bytes(stages.gm.graph))
 
         def run(args: list[Any]) -> Any:
             sizes = sizes_of(plan, args)

@@ -37,18 +37,31 @@ class Ledger:
         last = {given[buffer]: buffer for buffer in freed if buffer in given}
         held = {buffer: self._kept.get(s, 0) for s, buffer in last.items() if s.expired()}
         written = [*(step.writes for step in plan.steps), ()]
-        for writes, lifetime in zip(written, plan.lifetimes, strict=True):
+        for writes, lifetime, frees in zip(written, plan.lifetimes, _frees(plan), strict=True):
             results = (buffer for buffer in writes if buffer.source == "call" and not buffer.views)
             new = {buffer: _bytes(buffer, sizes) for buffer in (*lifetime.allocates, *results)}
             held |= new | {buffer: held.pop(old, 0) for buffer, old in lifetime.reuses}
             live += sum(new.values())
             self.peak = max(self.peak, live)
-            live -= sum(held.pop(buffer, 0) for buffer in lifetime.frees)
+            live -= sum(held.pop(buffer, 0) for buffer in frees)
 
         for value, output in zip(plan.graph.outputs, outputs, strict=True):
             if isinstance(value, Value) and (n := held.pop(plan.places[value].buffer.memory, 0)):
                 self._kept[_storage(output)] = n
         return outputs
+
+
+def _frees(plan: Plan) -> list[list[Buffer]]:
+    """After each step, what is really given back: a view that a call returns holds its memory."""
+    never = len(plan.lifetimes)
+    ends = {buffer: n for n, lifetime in enumerate(plan.lifetimes) for buffer in lifetime.frees}
+    for view in (buffer for step in plan.steps for buffer in step.writes):
+        for memory in ends.keys() & {buffer.memory for buffer in view.views}:
+            ends[memory] = max(ends[memory], ends.get(view.memory, never))
+    frees: list[list[Buffer]] = [[] for _ in range(never + 1)]
+    for buffer, end in ends.items():
+        frees[end].append(buffer)
+    return frees[:never]
 
 
 def _storage(x: Tensor) -> StorageWeakRef:

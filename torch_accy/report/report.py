@@ -17,6 +17,7 @@ class Report:
     graphs: tuple[GraphReport, ...]  # in the order that they run, each as often as it runs
     peak_bytes: int  # the most that the graphs hold at once, beyond what existed before the call
     compile_seconds: float  # AOTAutograd and planning, without Dynamo and Triton
+    suggestions: tuple[str, ...] = ()  # options that would help this call
 
     @property
     def launches(self) -> int:
@@ -44,4 +45,4 @@ class Report:
             f"Plan for {self.target}: launches {self.launches}, moved {megabytes(self.bytes)} MB, "
             f"peak {megabytes(self.peak_bytes)} MB, compiled in {self.compile_seconds:.1f} s"
         )
-        return "\n".join([summary, *format_graphs(self.graphs)])
+        return "\n".join([summary, *self.suggestions, *format_graphs(self.graphs)])

@@ -1,0 +1,1 @@
+"""Rewrites of FX graphs that must see forward and backward together. See docs/training.md."""
