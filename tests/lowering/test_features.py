@@ -9,6 +9,7 @@ from torch_accy.errors import CapabilityMismatch
 from torch_accy.kernel.features import check_features, required_features
 from torch_accy.target import TARGETS
 
+FLOAT8 = torch.float8_e4m3fn
 DEPTHS = pytest.mark.parametrize("depth", [0, 1, 4])
 
 
@@ -25,16 +26,12 @@ def atomic(combine, dtype):
 
 
 @DEPTHS
-@pytest.mark.parametrize(
-    ("dtype", "lacks", "has"), [(torch.bfloat16, "t4", "a100"), (torch.float8_e4m3fn, "a10", "l4")]
-)
-def test_a_dtype_that_the_target_lacks(dtype, lacks, has, depth):
-    fill = nested(converting(dtype), depth)
+def test_a_dtype_that_the_target_lacks(depth):
+    fill = nested(converting(FLOAT8), depth)
     for built in kernel(fill), kernel(nested(calling("inner"), depth), helper("inner", fill)):
-        check_features(built, TARGETS[has])
-        name = str(dtype).removeprefix("torch.")
-        with pytest.raises(CapabilityMismatch, match=f"model.py:12.*{name}, which {lacks}"):
-            check_features(built, TARGETS[lacks])
+        check_features(built, TARGETS["l4"])
+        with pytest.raises(CapabilityMismatch, match="model.py:12.*float8_e4m3fn, which a10"):
+            check_features(built, TARGETS["a10"])
 
 
 @DEPTHS
@@ -48,11 +45,11 @@ def test_an_atomic_that_no_target_has(combine, dtype, depth):
 
 
 def test_a_helper_that_is_not_reached_needs_nothing():
-    assert not required_features(kernel(calling(), helper("unused", converting(torch.bfloat16))))
+    assert not required_features(kernel(calling(), helper("unused", converting(FLOAT8))))
 
 
 def test_a_users_program_is_refused_on_the_real_path():
-    x = torch.empty(8, dtype=torch.bfloat16, device="meta")
-    with pytest.raises(CapabilityMismatch, match="bfloat16, which t4"):
-        plan = stages.plan_of(torch.relu, x, target="t4")
+    x = torch.empty(8, dtype=FLOAT8, device="meta")
+    with pytest.raises(CapabilityMismatch, match="float8_e4m3fn, which t4"):
+        plan = stages.plan_of(lambda x: x.float(), x, target="t4")
         stages.traced_launch(plan, *plan.steps)
