@@ -48,8 +48,8 @@ def test_a_helper_that_is_not_reached_needs_nothing():
     assert not required_features(kernel(calling(), helper("unused", converting(FLOAT8))))
 
 
-def test_a_users_program_is_refused_on_the_real_path():
+@pytest.mark.parametrize(("target", "kernels"), [("t4", 0), ("l4", 1)])
+def test_a_conversion_that_the_target_lacks_stays_a_call(target, kernels):
     x = torch.empty(8, dtype=FLOAT8, device="meta")
-    with pytest.raises(CapabilityMismatch, match="float8_e4m3fn, which t4"):
-        plan = stages.plan_of(lambda x: x.float(), x, target="t4")
-        stages.traced_launch(plan, *plan.steps)
+    plan = stages.plan_of(lambda x: x.float(), x, target=target)
+    assert (len(plan.steps), len(stages.kernel_steps(plan))) == (1, kernels)
