@@ -26,6 +26,7 @@ class KernelSource:
     threads: int
     fp_fusion: bool = True  # may `a * b + c` round once?
     has_checks: bool = False  # does it call `tl.device_assert`?
+    stages: int = 1  # of a loop's products, whose operands are on their way at once
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,9 @@ class Launch:
     source: KernelSource
     blocks: int  # every grid is one-dimensional; 0 launches nothing
     table: Table | None = None
-    # Makes a slower launch that needs fewer registers, for when this one turns out to spill.
+    # Makes a slower launch that needs less, for when this one spills or passes `shared_bytes`.
     leaner: Callable[[], Launch] | None = field(default=None, compare=False)
+    shared_bytes: int = 48 << 10  # that a block may have
 
 
 Chooser = Callable[[bool, tuple[int, ...]], Launch]

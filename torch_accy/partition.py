@@ -8,10 +8,12 @@ import torch
 from torch.fx import GraphModule
 
 from torch_accy import torch_private
+from torch_accy.joint.attention import fuse_attention
 from torch_accy.joint.channels_last import use_channels_last
 from torch_accy.joint.dropout import redraw_masks
 from torch_accy.joint.grouped_heads import group_heads
 from torch_accy.joint.logits import mark_logits
+from torch_accy.joint.products import fuse_products
 from torch_accy.joint.saved import save_less
 from torch_accy.joint.slicing import slice_logits
 from torch_accy.options import Options
@@ -22,7 +24,7 @@ def partition(
     joint: GraphModule, inputs: Any, device: torch.device, options: Options, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     target = find_target(options.target, device)
-    _rewrite(joint, target, options)
+    _rewrite(joint, device, target, options)
     redraw_masks(joint.graph, device, target)
     save_less(joint.graph, device)
     forward, backward = torch_private.min_cut(joint, inputs, **settings)
@@ -31,15 +33,19 @@ def partition(
 
 def prepare_inference(gm: GraphModule, device: torch.device, options: Options) -> GraphModule:
     """A graph with no backward gets the rewrites that do not concern saved tensors."""
-    _rewrite(gm, find_target(options.target, device), options)
+    _rewrite(gm, device, find_target(options.target, device), options)
     return _finish(gm)
 
 
-def _rewrite(gm: GraphModule, target: Target, options: Options) -> None:
+def _rewrite(gm: GraphModule, device: torch.device, target: Target, options: Options) -> None:
     gm.graph.eliminate_dead_code()
     group_heads(gm.graph)
     use_channels_last(gm.graph, target)
     mark_logits(gm.graph, chunk=options.chunk_logits)
+    if options.numerics != "eager":  # these round otherwise than the libraries do
+        fuse_attention(gm.graph, device, target)
+        if not options.chunk_logits:
+            fuse_products(gm.graph, device, target)
 
 
 def _finish(gm: GraphModule) -> GraphModule:

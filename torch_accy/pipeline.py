@@ -22,9 +22,10 @@ from torch_accy.lowering.plan import AnyTemplate, Plan
 from torch_accy.lowering.verify import verify_plan
 from torch_accy.options import Options
 from torch_accy.passes import simplify
+from torch_accy.passes.rounding import harden_conversions
 from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.tensors import host_names
-from torch_accy.target import find_target
+from torch_accy.target import FIRST_ARCH, find_target
 from torch_accy.triton_emit.host import FUNCTION, emit_host
 from torch_accy.triton_emit.kernel import emit_kernel
 
@@ -35,15 +36,25 @@ def make_plan(
     gm: GraphModule, device: torch.device, options: Options, names: Sequence[str] = ()
 ) -> Plan:
     stage = Stages(gm, device, options)
+    target = find_target(options.target, device)
     with stage("import"):
-        graph = import_graph(gm, device, strict=options.strict, names=names)
+        graph = import_graph(
+            gm,
+            device,
+            strict=options.strict,
+            names=names,
+            lacking={dtype for dtype, arch in FIRST_ARCH.items() if target.arch < arch},
+            work_limit=options.work_limit,
+        )
     with stage("simplify"):
+        if options.numerics == "eager":
+            graph = harden_conversions(graph)
         graph = simplify(graph)
         verify(graph)
     if log.isEnabledFor(logging.DEBUG):
         log.debug("%s", format_graph(graph))
     with stage("lower"):
-        plan = lower(graph, find_target(options.target, device), options)
+        plan = lower(graph, target, options)
         verify_plan(plan)
     return plan
 
@@ -60,7 +71,9 @@ def chooser(template: AnyTemplate) -> Chooser:
         variant, blocks = chosen
         table = template.table(variant) if isinstance(template, Batch) else None
         leaner = functools.partial(choose, aligned, sizes, spills + 1)
-        return Launch(source(variant), blocks, table, leaner)
+        return Launch(
+            source(variant), blocks, table, leaner, template.pieces[0].target.shared_bytes
+        )
 
     return choose
 

@@ -28,6 +28,7 @@ class Target:
     rate: float  # float32 instructions a second
     shared_bytes: int  # the most that one block can have
     memory_bytes: int
+    tensor_rate: float  # of dense products of 16-bit floats, in operations a second
     # The interpreter's cost is per program, so its own schedules put many rows in each.
     interpreter: bool = False
 
@@ -36,14 +37,14 @@ _KIB, _GB = 1024, 10**9
 TARGETS = {
     target.name: target
     for target in (
-        Target("t4", 75, 40, 0.32e12, 4.05e12, 64 * _KIB, 16 * _GB),
-        Target("a100", 80, 108, 2.04e12, 9.75e12, 163 * _KIB, 80 * _GB),
-        Target("a10", 86, 72, 0.60e12, 15.6e12, 99 * _KIB, 24 * _GB),
-        Target("l4", 89, 58, 0.30e12, 15.1e12, 99 * _KIB, 24 * _GB),
-        Target("l40s", 89, 142, 0.86e12, 45.8e12, 99 * _KIB, 48 * _GB),
-        Target("h100", 90, 132, 3.35e12, 33.5e12, 227 * _KIB, 80 * _GB),
-        Target("h200", 90, 132, 4.80e12, 33.5e12, 227 * _KIB, 141 * _GB),
-        Target("b200", 100, 148, 8.00e12, 37.5e12, 227 * _KIB, 180 * _GB),
+        Target("t4", 75, 40, 0.32e12, 4.05e12, 64 * _KIB, 16 * _GB, 65e12),
+        Target("a100", 80, 108, 2.04e12, 9.75e12, 163 * _KIB, 80 * _GB, 312e12),
+        Target("a10", 86, 72, 0.60e12, 15.6e12, 99 * _KIB, 24 * _GB, 125e12),
+        Target("l4", 89, 58, 0.30e12, 15.1e12, 99 * _KIB, 24 * _GB, 121e12),
+        Target("l40s", 89, 142, 0.86e12, 45.8e12, 99 * _KIB, 48 * _GB, 362e12),
+        Target("h100", 90, 132, 3.35e12, 33.5e12, 227 * _KIB, 80 * _GB, 989e12),
+        Target("h200", 90, 132, 4.80e12, 33.5e12, 227 * _KIB, 141 * _GB, 989e12),
+        Target("b200", 100, 148, 8.00e12, 37.5e12, 227 * _KIB, 180 * _GB, 2250e12),
     )
 }
 

@@ -79,6 +79,8 @@ class Evaluation:
             results = self._call(op, operands, node.results)
         elif isinstance(op, ops.Reduce):
             results = _reduce(op, self.host(op.chunk), *operands)
+        elif isinstance(op, ops.Attend):
+            results = _attend(op, self.host(op.chunk), node.results[0].dtype, *operands)
         else:
             results = [self._compute(node, *operands)]
         self.values.update(zip(node.results, results, strict=True))
@@ -146,6 +148,8 @@ class Evaluation:
                 return _bits(xs[0])[_checked(xs[1:], xs[0].shape)].view(dtype)
             case ops.Scatter(combine):
                 return _scatter(combine, *xs)
+            case ops.Dot() | ops.Contract():
+                return torch.bmm(xs[0].float(), xs[1].float()).to(dtype)
             case ops.SegmentSum():
                 bounds = zip(xs[1].tolist(), xs[2].tolist(), strict=True)
                 return torch.stack([xs[0][start:stop].sum(0) for start, stop in bounds]).to(dtype)
@@ -254,3 +258,19 @@ def _reduce_rows(kind: str, x: Tensor, *positions: Tensor) -> Sequence[Tensor]:
     (at,) = positions
     found = torch.where((x == extreme[..., None]) | (x != x), at, identity("min", at.dtype))
     return extreme, *_reduce_rows("min", found)
+
+
+def _attend(
+    op: ops.Attend, chunk: int, dtype: torch.dtype, scores: Tensor, scale: Tensor, values: Tensor
+) -> list[Tensor]:
+    def over(keys: slice) -> list[Tensor]:
+        x = scores[..., keys]
+        peak = torch.nn.functional.pad(x, (0, 1), value=-torch.inf).amax(-1, keepdim=True)
+        terms = (x - peak).exp()
+        weighted = (terms * scale[..., keys]).to(values.dtype).float() @ values[:, keys].float()
+        return [(weighted / terms.sum(-1, keepdim=True)).to(dtype), peak[..., 0], terms.sum(-1)]
+
+    if op.parts is None:
+        return over(slice(None))
+    parts = (over(slice(part * chunk, (part + 1) * chunk)) for part in range(op.parts))
+    return [torch.stack(results) for results in zip(*parts, strict=True)]

@@ -179,6 +179,33 @@ class Scan(Op):
     axis: int
 
 
+# Matrix products. Each operand is a batch of matrices, and both have one dtype.
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """(a, b) -> `a @ b` in float32. An `inline` one is computed again by each kernel that uses it."""
+
+    tf32: bool = False
+    inline: bool = False
+
+
+@dataclass(frozen=True)
+class Contract(Op):
+    """(weights, values) -> `weights @ values`, where the weights come from an inline dot."""
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """(scores, scale, values) -> `(softmax(scores) * scale) @ values`, and the softmax's statistics.
+
+    With `parts`, as for `Reduce`, each part of the keys is a softmax of its own.
+    """
+
+    parts: int | None = None
+    chunk: Size = None
+
+
 # The boundary: values that are in memory, with strides
 
 

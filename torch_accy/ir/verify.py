@@ -265,6 +265,17 @@ def _segment_sum(op: ops.SegmentSum, operands: Values, results: Values) -> None:
     _require(y.shape == (*starts.shape, *x.shape[1:]), "wrong result type")
 
 
+@_check.register(ops.Dot)
+@_check.register(ops.Contract)
+@_check.register(ops.Attend)
+def _product(op: Op, operands: Values, results: Values) -> None:
+    *left, right = operands
+    _same_shape(*left)
+    _require(left[0].rank == right.rank == 3, "its operands are no batches of matrices")
+    shape = (*left[0].shape[:2], right.shape[2])
+    _require(results[0].shape[-3:] == shape, "wrong result type")
+
+
 @_check.register
 def _scan(op: ops.Scan, operands: Values, results: Values) -> None:
     (x,), (y,) = operands, results

@@ -161,10 +161,18 @@ class KernelBuilder:
         shape = joint_shape(x.shape, shape)
         return x if shape == x.shape else self.emit(ir.Expand(shape), [x], x.dtype, shape)
 
-    def load(self, pointer: Var, offset: Var, mask: Var | None) -> Var:
+    def load(self, pointer: Var, offset: Var, mask: Var | None, *, zero_fill: bool = False) -> Var:
         if mask is None:
             return self.emit(ir.Load(), (pointer, offset), pointer.dtype)
-        return self.emit(ir.Load(), (pointer, self.expand(offset, mask.shape), mask), pointer.dtype)
+        args = pointer, self.expand(offset, mask.shape), mask
+        return self.emit(ir.Load(zero_fill), args, pointer.dtype)
+
+    def transpose(self, x: Var) -> Var:
+        return self.emit(ir.Transpose(), [x], x.dtype, x.shape[::-1])
+
+    def dot(self, a: Var, b: Var, total: Var | None, *, tf32: bool) -> Var:
+        args = filter(None, (a, b, total))
+        return self.emit(ir.Dot(tf32), list(args), torch.float32, (a.shape[0], b.shape[1]))
 
     def store(
         self, pointer: Var, offset: Var, value: Var, mask: Var | None, combine: str | None = None

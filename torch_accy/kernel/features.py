@@ -12,7 +12,7 @@ from torch_accy.ir.dtypes import short_name
 from torch_accy.ir.ops import atomic_dtypes
 from torch_accy.kernel import ir
 from torch_accy.kernel.linking import reached_helpers
-from torch_accy.target import FIRST_ARCH, Target
+from torch_accy.target import FIRST_ARCH, TENSOR_CORE_ARCH, Target
 
 
 class Feature(NamedTuple):
@@ -40,6 +40,9 @@ def _features_of(var: ir.Var) -> Iterator[Feature]:
     if var.dtype in FIRST_ARCH:
         remedy = f"use {short_name(torch.float16)}, or leave this code uncompiled"
         yield Feature(short_name(var.dtype), FIRST_ARCH[var.dtype], remedy)
+    if isinstance(var.op, ir.Dot):
+        name = "tf32 tensor cores" if var.op.tf32 else "tensor cores"
+        yield Feature(name, TENSOR_CORE_ARCH, "leave this product to cuBLAS")
     if isinstance(var.op, ir.Store) and var.op.combine:
         dtype = var.args[0].dtype
         arch = 70 if dtype in atomic_dtypes(var.op.combine) else None

@@ -71,7 +71,21 @@ class Pointer(Op):
 
 @dataclass(frozen=True)
 class Load(Op):
-    """(pointer, offset, mask?) -> the elements; anything at all where the mask is false."""
+    """(pointer, offset, mask?) -> the elements. Where the mask is false: zero, or anything."""
+
+    zero_fill: bool = False
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """(a, b, total?) -> `a @ b + total`, in float32."""
+
+    tf32: bool
 
 
 @dataclass(frozen=True)
@@ -165,6 +179,7 @@ class Kernel(Function):
     threads: int
     comments: tuple[str, ...]  # any text
     origin: Origin
+    stages: int = 1  # of a loop's products, whose operands are on their way at once
 
 
 def walk(body: Iterable[Var]) -> Iterator[Var]:

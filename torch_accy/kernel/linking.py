@@ -10,7 +10,17 @@ from torch_accy.kernel.ir import Function, Kernel
 
 LONGEST_CHAIN = 63
 
-_BLOCK_LEVEL = (ir.BlockId, ir.Lanes, ir.Expand, ir.Load, ir.Fold, ir.Store, ir.Assert, ir.Barrier)
+_BLOCK_LEVEL = (
+    ir.BlockId,
+    ir.Lanes,
+    ir.Expand,
+    ir.Load,
+    ir.Fold,
+    ir.Dot,
+    ir.Store,
+    ir.Assert,
+    ir.Barrier,
+)
 
 
 def reached_helpers(kernel: Kernel) -> list[Function]:

@@ -41,7 +41,13 @@ class Entry(NamedTuple):
 def as_entry(original: Template) -> Entry | None:
     """Only kernels over one run of elements can be listed."""
     domain, body = original.domain, original.body
-    if domain.rows != 1 or original.sizes or body.bounds or max(original.extents) >= NARROW_LIMIT:
+    if (
+        domain.products
+        or domain.rows != 1
+        or original.sizes
+        or body.bounds
+        or max(original.extents) >= NARROW_LIMIT
+    ):
         return None
     indices = [index for instruction in body.instructions if (index := instruction.arithmetic)]
     indices += (effect.offset for effect in body.effects if isinstance(effect, Output))
@@ -131,7 +137,7 @@ class Batch:
             pointers.append(named(multiple(pointer, QUAD_BYTES, variant.aligned and whole), name))
         template.build_kind(generic.frame(b, variant, own, pointers, {_LENGTH: length}, scalars))
         comments = [generic.describe(variant.schedule), f"for each of {count} entries of a table"]
-        return template.finish(b, generic, variant.schedule.threads, comments, self.name)
+        return template.finish(b, generic, variant.schedule, comments, self.name)
 
     def _entry_of(self, b: KernelBuilder, table: ir.Var, block: ir.Var) -> ir.Var:
         """The last entry that starts at or before this block. One load and one sum find it."""

@@ -43,6 +43,20 @@ class Below(Op):
 
 
 @dataclass(frozen=True)
+class Product(Op):
+    """(a, b) -> the sum of `a * b` along `depth`. `sides` has the axes of a's rows and b's columns."""
+
+    depth: Axis
+    sides: tuple[frozenset[Axis], ...]
+    tf32: bool
+
+
+def depth_axis(size: Size) -> Axis:
+    """What a product sums over, or a head's features. Like `PART`, it is no axis of a domain."""
+    return Axis(size, "depth")
+
+
+@dataclass(frozen=True)
 class Result(Op):
     """(reduction) -> one of its results."""
 
@@ -110,7 +124,9 @@ class Body:
     def __getitem__(self, number: int) -> Instruction:
         return self.instructions[number]
 
-    def reached(self, starts: Iterable[int], until: type[Op] | tuple[()] = ()) -> list[int]:
+    def reached(
+        self, starts: Iterable[int], until: type[Op] | tuple[type[Op], ...] = ()
+    ) -> list[int]:
         """In order, what `starts` need, but not what only an op of the class `until` needs."""
         seen, pending = set(), list(starts)
         while pending:
@@ -135,6 +151,8 @@ class Body:
             op = old.op
             if isinstance(op, Load):
                 op = Load(op.slot, moved(op))
+            elif isinstance(op, Product):
+                op = replace(op, sides=tuple(map(along, op.sides)))
             elif isinstance(op, Position | Below):
                 op = replace(op, index=op.index.substitute(values))
             return Instruction(op, old.args, old.dtype, along(old.axes))

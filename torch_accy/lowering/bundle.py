@@ -76,4 +76,4 @@ class Bundle:
                 template.build_kind(frame)
             first = stop
         comments = [piece.describe(variant.schedule) for piece, variant in pieces]
-        return template.finish(b, self.pieces[0], variants[0].schedule.threads, comments, self.name)
+        return template.finish(b, self.pieces[0], variants[0].schedule, comments, self.name)

@@ -22,10 +22,16 @@ class Estimate(NamedTuple):
 
 
 def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimate:
+    written = sum(write.bytes for write in group.writes if write.buffer in stored)
+    if group.products:  # merging saves their bytes, and any product that both would compute
+        moved = distinct_bytes(group, group.reads, lambda _: 1) + written
+        return Estimate(
+            LAUNCH_SECONDS + moved / target.bandwidth + group.instructions / target.rate, False
+        )
     domain = arrange(group).domain
     rows, columns = hint(domain.rows, group.hints), hint(domain.columns, group.hints)
     whole = [read for read in group.reads if read.elements >= group.points]
-    sums = [r for r in group.roots if isinstance(r, roots.Reduction) and r.op.parts]
+    sums = [r for r in group.roots if isinstance(r, roots.Reduction) and r.split]
     passes = _passes(group)
     live = max(1, min(len(whole), 3) * (passes > 1 or bool(sums)) + len(sums))
     schedule = choose_schedule(domain, rows, columns, Pressure(live), target)
@@ -35,7 +41,7 @@ def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimat
     walks = schedule.looped and type(domain.reduced.size) is int and not target.interpreter
     again = {read.buffer for read in whole} if walks else set()
     moved = distinct_bytes(group, group.reads, lambda buffer: passes if buffer in again else 1)
-    moved += sum(write.bytes for write in group.writes if write.buffer in stored)
+    moved += written
     blocks = max(1, schedule.blocks(domain, lambda size: hint(size, group.hints)))
     few = walks and type(domain.rows) is type(domain.columns) is int
     filled = min(1, blocks / target.multiprocessors) if few else 1

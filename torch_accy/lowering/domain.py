@@ -5,16 +5,28 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from torch_accy.ir import ops
 from torch_accy.ir.sizes import Size, product
 from torch_accy.lowering.groups import Group
 from torch_accy.lowering.index import Axis, Index, unflatten
 
-Kind = Literal["elementwise", "row", "column", "row_with_sums"]
+Kind = Literal["elementwise", "row", "column", "row_with_sums", "attention", "dot"]
 
 QUAD_BYTES = 16
 _WIDEST_QUAD = 8  # more would spread a warp's loads of the wider dtypes too far apart
 _SHORTEST_TILE_SIDE = 8
 _SHORTEST_RUN = 128
+
+
+@dataclass(frozen=True)
+class Products:
+    """What matrix products add to a domain."""
+
+    batch: Size  # each block works on one matrix of these
+    depths: tuple[Axis, ...]
+    itemsize: int  # of their operands
+    dots: int  # for each tile
+    totals: int  # contractions, each with a running total for each row
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,11 @@ class Domain:
     parts: Size = None  # of a split reduction: each has `chunk` elements, or else data decides
     chunk: Size = None
     transposes: bool = False  # is some large access contiguous down the rows?
+    products: Products | None = None
+
+    @property
+    def batch(self) -> Axis:
+        return Axis(self.products.batch if self.products else 1, "batch")
 
     @property
     def row(self) -> Axis:
@@ -45,21 +62,25 @@ class Domain:
     @property
     def tiled_axes(self) -> tuple[Axis, ...]:
         """Those that blocks share out among them, for each part."""
-        if self.kind == "elementwise":
-            return self.row, self.column
-        return {"row": (self.row,), "column": (self.column,)}.get(self.kind, ())
+        batch, row, column = self.batch, self.row, self.column
+        return {
+            "elementwise": (row, column),
+            "row": (row,),
+            "column": (column,),
+            "row_with_sums": (),
+            "attention": (batch, row),
+            "dot": (batch, row, column),
+        }[self.kind]
 
 
 @dataclass(frozen=True)
 class Arrangement:
     domain: Domain
-    row_axes: list[Axis]
-    column_axes: list[Axis]
+    axes: dict[Axis, list[Axis]]  # the group's, from the slowest, within each of the domain's
 
     def substitution(self) -> dict[Axis, Index]:
-        """Each of the group's axes as a digit of the row or the column."""
         values: dict[Axis, Index] = {}
-        for whole, axes in (self.domain.row, self.row_axes), (self.domain.column, self.column_axes):
+        for whole, axes in self.axes.items():
             digits = unflatten(Index.of(whole), tuple(axis.size for axis in axes))
             values.update(zip(axes, digits, strict=True))
         return values
@@ -69,6 +90,8 @@ def arrange(group: Group) -> Arrangement:
     order = group.memory_order
     split, parts, chunk = next(iter(group.splits), (None, None, None))
     reduced = next(iter(group.reduced_sets), split)
+    if group.products:
+        return _with_products(group, reduced, parts, chunk)
     kind: Kind
     transposed = None
     if reduced is None:
@@ -87,7 +110,30 @@ def arrange(group: Group) -> Arrangement:
             kind, rows, columns = "row", kept, along
     height, width = (product(axis.size for axis in axes) for axes in (rows, columns))
     domain = Domain(kind, height, width, _quad(group), parts, chunk, transposed is not None)
-    return Arrangement(domain, rows, columns)
+    return Arrangement(domain, {domain.row: rows, domain.column: columns})
+
+
+def _with_products(
+    group: Group, reduced: frozenset[Axis] | None, parts: Size, chunk: Size
+) -> Arrangement:
+    sites = group.products
+    batch, rows, columns = (
+        group.order_of(Index(dict.fromkeys(index.axes(), 1) | dict(index.terms)))
+        for index in sites[0].point
+    )
+    if reduced is not None and reduced != frozenset(columns):
+        rows, columns = columns, rows
+    count, height, width = (product(axis.size for axis in axes) for axes in (batch, rows, columns))
+    nodes = {site.node for site in sites}
+    dots = sum(isinstance(node.op, ops.Dot) for node in nodes)
+    depths, itemsize = (
+        tuple(dict.fromkeys(s.depth for s in sites)),
+        max(s.dtype.itemsize for s in sites),
+    )
+    products = Products(count, depths, itemsize, dots, len(nodes) - dots)
+    kind: Kind = "dot" if reduced is None else "attention"
+    domain = Domain(kind, height, width, QUAD_BYTES // itemsize, parts, chunk, products=products)
+    return Arrangement(domain, {domain.batch: batch, domain.row: rows, domain.column: columns})
 
 
 def _transposed(group: Group) -> tuple[list[Axis], list[Axis]] | None:

@@ -13,9 +13,9 @@ from torch_accy.lowering.body import Load
 from torch_accy.lowering.index import Axis, Index, Point, Quotient
 from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.roots import Reduction, Root, Scan, Segments, axes_of
+from torch_accy.lowering.roots import Reduction, Root, Scan, axes_of
 from torch_accy.lowering.tasks import Tasks
-from torch_accy.lowering.tracing import Tracer
+from torch_accy.lowering.tracing import Site, Tracer
 
 Substitution = Mapping[Axis, Index]
 
@@ -57,6 +57,7 @@ class Group:
     instructions: int  # executed, at the hinted sizes
     length: int  # of the code
     hints: Hints
+    products: tuple[Site, ...] = ()
 
     def substitute(self, values: Substitution) -> Group:
         if not any(axis in values for axis in self.axes):
@@ -68,6 +69,10 @@ class Group:
             members=tuple(member.substitute(values) for member in self.members),
             reads=tuple(access.substitute(values) for access in self.reads),
             writes=tuple(access.substitute(values) for access in self.writes),
+            products=tuple(
+                site._replace(point=tuple(index.substitute(values) for index in site.point))
+                for site in self.products
+            ),
         )
 
     @cached_property
@@ -77,20 +82,13 @@ class Group:
     @cached_property
     def reduced_sets(self) -> set[frozenset[Axis]]:
         """The axes of each whole reduction and scan. A legal group has at most one such set."""
-        whole = {root.reduced(point) for root, point in self._reductions() if not root.op.parts}
+        whole = {root.reduced(point) for root, point in self._reductions() if not root.split}
         return whole | {axes_of((position,)) for position in self.scan_positions}
 
     @cached_property
     def splits(self) -> set[tuple[frozenset[Axis], Size, Size]]:
         """The axes, parts and chunk of each split reduction. A legal group has at most one."""
-        root, point, _ = self.members[0]
-        if isinstance(root, Segments):
-            return {(axes_of(point[:1]), root.value.shape[0], None)}
-        return {
-            (root.reduced(point), root.op.parts, root.op.chunk)
-            for root, point in self._reductions()
-            if root.op.parts
-        }
+        return {(root.reduced(at), *root.split) for root, at in self._reductions() if root.split}
 
     @cached_property
     def scan_positions(self) -> set[Index]:
@@ -156,6 +154,7 @@ def seed(root: Root, tasks: Tasks) -> Group:
         instructions=cost * math.prod(hint(size, hints) for size in root.shape),
         length=len(tracer.instructions),
         hints=hints,
+        products=tuple(tracer.products),
     )
     while split := next(_splits_that_simplify(group), None):
         group = group.substitute(split)

@@ -15,14 +15,16 @@ from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Op, Value
 from torch_accy.ir.sizes import hint
 from torch_accy.lowering.movement import MOVEMENT
+from torch_accy.passes.scores import scores_in, takes_tiles
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 _CHEAP = 40  # instructions for each element that a memory-bound kernel hides
 _NEARLY_FREE = 16
+_WIDENING = 4  # a conversion, a scale and an offset
 _DEEPEST = 48  # bounds the tracer's recursion
 _MOST_SOURCES = 16
 _MOST_PIECES = 8
-COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum)
+COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum, ops.Dot, ops.Contract, ops.Attend)
 
 
 def has_many_pieces(node: Node) -> bool:
@@ -33,7 +35,7 @@ def has_many_pieces(node: Node) -> bool:
 def instruction_cost(op: Op) -> int:
     if isinstance(op, ew.Elementwise):
         return op.cost
-    return _CHEAP + 1 if isinstance(op, ops.Random) else int(isinstance(op, ops.Select))
+    return {ops.Random: _CHEAP + 1, ops.Gather: _WIDENING + 1, ops.Select: 1}.get(type(op), 0)
 
 
 class _Recipe(NamedTuple):
@@ -47,12 +49,14 @@ class _Recipe(NamedTuple):
 class _Demand(NamedTuple):
     uses: float = 0  # how often each element is asked for, repeats of a broadcast aside
     points: int = 0  # the greatest domain in which it is
+    multiplied: bool = False  # is it a matrix product's operand, movement aside?
 
 
 def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) -> set[Value]:
     counts = {v: hint(v.numel, graph.hints) for n in graph.nodes for v in n.results if v.type}
     demands, crossing = _demands(graph, counts), _crossing_barriers(graph)
     recipes: dict[Value, _Recipe] = {}
+    scores = scores_in(graph)
     roots: set[Value] = set()
     for node in graph.nodes:
         for value in node.results:
@@ -64,18 +68,30 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 continue
             recipe, demand = _recipe(node, recipes, counts), demands[value]
             moved = sum(recipe.sources.values())
-            if isinstance(node.op, COMBINING) or has_many_pieces(node) or recipe.depth > _DEEPEST:
+            if value in scores and recipe.depth <= _DEEPEST and value not in crossing:
+                worthwhile = not all(takes_tiles(x, value, scores) for x in graph.users[value])
+            elif isinstance(node.op, COMBINING) or has_many_pieces(node) or recipe.depth > _DEEPEST:
                 worthwhile = True
             elif value in crossing:
                 worthwhile = bool(recipe.sources)
+            elif demand.multiplied and not isinstance(node.op, (*MOVEMENT, ops.Constant)):
+                # Every block loads it again, so only widening what is narrow in memory pays.
+                worthwhile = moved >= size or recipe.cost > _WIDENING
             elif _is_free(node):
                 worthwhile = False
             elif value in stored_anyway:
                 worthwhile = moved >= size or recipe.cost > _CHEAP
             else:
                 repeated = recipe.cost * (demand.points - counts[value]) / target.rate
+                # A source with other uses may be one that this value's users read anyway.
+                shared = (
+                    n for x, n in recipe.sources.items() if x.in_memory and demands[x].uses > 1
+                )
                 worthwhile = (
-                    (demand.uses > 1 and (moved >= 2 * size or recipe.cost > _CHEAP))
+                    (
+                        demand.uses > 1
+                        and (moved - sum(shared) / 2 >= 2 * size or recipe.cost > _CHEAP)
+                    )
                     or (recipe.cost > _NEARLY_FREE and repeated > LAUNCH_SECONDS)
                     or len(recipe.sources) > _MOST_SOURCES
                 )
@@ -107,9 +123,10 @@ def _recipe(node: Node, recipes: dict[Value, _Recipe], counts: dict[Value, int])
         given, share = recipes[operand], 1 if number else _share(node, counts)
         for source, size in given.sources.items():
             sources[source] = max(sources.get(source, 0), size * share)
-        cost, depth = cost + given.cost, max(depth, given.depth + 1)
+        is_address = number and isinstance(node.op, ops.Gather) and not given.sources
+        cost, depth = cost + (0 if is_address else given.cost), max(depth, given.depth + 1)
     if isinstance(node.op, ops.Pad | ops.Concatenate):
-        cost += 2 * len(node.operands)
+        cost += 3 * len(node.operands)
     return _Recipe(sources, cost, depth)
 
 
@@ -123,8 +140,16 @@ def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:
         points = max(demands[result].points, counts[result]) if _spreads(node) else 0
         for operand in filter(counts.__contains__, dict.fromkeys(node.operands)):
             known = demands[operand]
-            demands[operand] = _Demand(known.uses + uses, max(known.points, points))
+            multiplied = known.multiplied or operand in _multiplied(node, demands[result])
+            demands[operand] = _Demand(known.uses + uses, max(known.points, points), multiplied)
     return demands
+
+
+def _multiplied(node: Node, demand: _Demand) -> tuple[Value, ...]:
+    if isinstance(node.op, ops.Contract | ops.Attend):
+        return node.operands[-1:]
+    passes_on = demand.multiplied and isinstance(node.op, MOVEMENT)
+    return node.operands if passes_on or isinstance(node.op, ops.Dot) else ()
 
 
 def _spreads(node: Node) -> bool:

@@ -56,7 +56,7 @@ def kernel_step(
         extents=frozenset(tracer.extents),
         target=target,
         numerics=numerics,
-        name=_name([node for node in nodes if node in leading]),
+        name=_attention_name(group) or _name([node for node in nodes if node in leading]),
         tensor_names=tuple(b.name or "x" if b in given else "out" for b in tensors),
         origin=origin,
     )
@@ -100,6 +100,11 @@ def _leading(nodes: Iterable[Node]) -> list[Node]:
     for node in sorted(filter(weight, nodes), key=weight, reverse=True):
         leading.setdefault(node.origin.op, node)
     return list(leading.values())[:_OPS_IN_A_NAME]
+
+
+def _attention_name(group: Group) -> str:
+    kinds = {type(site.node.op) for site in group.products}
+    return "attention" if ops.Attend in kinds else "contract_scores" * (ops.Contract in kinds)
 
 
 def _name(nodes: Iterable[Node]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torch_accy.ir import ops
 from torch_accy.ir.sizes import Size, dense_strides, normal, product, quotient
 from torch_accy.lowering import roots
 from torch_accy.lowering.groups import Access, Group, Substitution
@@ -39,6 +40,8 @@ def merge(first: Group, second: Group) -> Group | str:
 
 def broken_rule(group: Group) -> str | None:
     """The first rule of a group that this one breaks."""
+    if group.products and (reason := _broken_by_products(group)):
+        return reason
     if len(group.members) == 1:
         return None
     if len(group.reduced_sets) > 1 or len(group.scan_positions) > 1 or len(group.splits) > 1:
@@ -65,14 +68,35 @@ def broken_rule(group: Group) -> str | None:
     return None
 
 
+def _broken_by_products(group: Group) -> str | None:
+    """A block has one tile of one matrix, and reduces only along one side of it."""
+    sides = {frozenset(axes_of((index,)) for index in site.point[1:]) for site in group.products}
+    batches = {axes_of(site.point[:1]) for site in group.products}
+    reduced = group.reduced_sets | {axes for axes, _, _ in group.splits}
+    covers = all(axes_of(site.point) == frozenset(group.axes) for site in group.products)
+    if len(sides) > 1 or len(batches) > 1 or not covers or not reduced <= sides.pop():
+        return "its axes are not those of the matrix product"
+    operations = {site.node: site.node.op for site in group.products}.values()
+    dots = [op for op in operations if isinstance(op, ops.Dot)]
+    if group.scan_positions or (reduced and not all(dot.inline for dot in dots)):
+        return "a block of a matrix product has only a part of each row"
+    if group.splits and len(group.members) > 1:
+        return "a block has only a part of the keys"
+    attends = sum(isinstance(op, ops.Attend) for op in operations)
+    if len(group.members) > 1 and max(len(dots), len(operations) - len(dots) + attends) > 2:
+        return "the products would not fit in registers"
+    return None
+
+
 def _join(first: Group, second: Group) -> Group | str:
     made = {write.buffer: write for write in first.writes}
     unfinished = {
         place.buffer
         for root in first.roots
-        if isinstance(root, roots.Scatter) or (isinstance(root, roots.Reduction) and root.op.parts)
+        if isinstance(root, roots.Scatter) or (isinstance(root, roots.Reduction) and root.split)
         for place in root.places
     }
+    unfinished.update(r.places[0].buffer for r in first.roots if isinstance(r, roots.Contraction))
     for read in second.reads:
         if read.buffer in unfinished or any(piece in made for piece in read.buffer.pieces):
             return "it needs what every block of the other has written"
@@ -89,6 +113,7 @@ def _join(first: Group, second: Group) -> Group | str:
         instructions=first.instructions + second.instructions,
         length=first.length + second.length,
         hints=first.hints,
+        products=first.products + second.products,
     )
 
 
@@ -121,7 +146,7 @@ def _alignments(first: Group, second: Group) -> Iterator[Substitution]:
 
 def _digits(group: Group, access: Access) -> Digits | None:
     axes = group.order_of(access.offset)
-    plain = len(axes) == len(access.offset.terms)
+    plain = all(isinstance(atom, Axis) for atom in access.offset.terms)
     return [(axis, access.offset.terms[axis]) for axis in axes] if plain else None
 
 

@@ -15,11 +15,12 @@ from torch_accy.lowering.sharing import share_launches
 from torch_accy.lowering.splitting import split_reductions
 from torch_accy.lowering.tasks import find_tasks
 from torch_accy.options import Options
+from torch_accy.passes.attention import attend
 from torch_accy.target import Target
 
 
 def lower(graph: Graph, target: Target, options: Options) -> Plan:
-    graph = split_reductions(graph, target)
+    graph = split_reductions(attend(graph), target)
     tasks = find_tasks(graph, target)
     places = tasks.places
     returned = [places[x].buffer for x in graph.outputs if isinstance(x, Value)]

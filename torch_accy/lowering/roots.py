@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from torch_accy.errors import Origin
 from torch_accy.ir import ops
+from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.graph import Node, Value
-from torch_accy.ir.sizes import Shape
-from torch_accy.lowering.body import Output
+from torch_accy.ir.sizes import Shape, Size
+from torch_accy.lowering.body import Output, depth_axis
 from torch_accy.lowering.index import Axis, Index, Point
 from torch_accy.lowering.memory import Place
-from torch_accy.lowering.tracing import Tracer
+from torch_accy.lowering.tracing import Site, Tracer
 
 # Tells apart the parts of a split reduction. It is no axis of a domain: blocks stand for it.
 PART = Axis(2**31, "part")
@@ -54,45 +55,71 @@ class Copy(Root):
 
 class Reduction(Root):
     @property
-    def op(self) -> ops.Reduce:
-        assert isinstance(self.node.op, ops.Reduce)
-        return self.node.op
+    def split(self) -> tuple[Size, Size] | None:
+        """Its parts and their length."""
+        op = self.node.op
+        return (
+            (op.parts, op.chunk) if isinstance(op, ops.Reduce | ops.Attend) and op.parts else None
+        )
 
     @property
     def shape(self) -> Shape:
         return self.node.operands[0].shape
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.node.op.axes if isinstance(self.node.op, ops.Reduce) else (2,)
 
     def reduced(self, point: Point) -> frozenset[Axis]:
-        return axes_of(tuple(point[dim] for dim in self.op.axes))
+        return axes_of(tuple(point[dim] for dim in self.dims))
 
     def trace(self, tracer: Tracer, point: Point) -> list[Output]:
-        kept = tuple(index for dim, index in enumerate(point) if dim not in self.op.axes)
-        if self.op.parts is not None:
-            kept = (Index.of(PART), *kept)
-        results = tracer.reduction(
-            self.node, self.op.kind, self.node.operands, point, axes := axes_of(kept)
-        )
-        return [
-            Output(-1, place.address(kept), result, axes)
-            for place, result in zip(self.places, results, strict=True)
-        ]
+        assert isinstance(self.node.op, ops.Reduce)
+        kept, args = self._kept(point), (tracer.value(x, point) for x in self.node.operands)
+        whole = tracer.reduction(self.node, self.node.op.kind, args, axes_of(kept))
+        return [self._output(tracer, whole, number, kept) for number in range(len(self.places))]
+
+    def _kept(self, point: Point) -> Point:
+        kept = tuple(index for dim, index in enumerate(point) if dim not in self.dims)
+        return (Index.of(PART), *kept) if self.split else kept
+
+    def _output(self, tracer: Tracer, whole: int, number: int, point: Point) -> Output:
+        place, axes = self.places[number], axes_of(point)
+        result = tracer.result(whole, number, computed_as(place.buffer.dtype), axes)
+        return Output(-1, place.address(point), tracer.converted(result, place.buffer.dtype), axes)
 
 
-class Segments(Root):
-    """A reduction whose parts are given by data. It is always alone in its group."""
+class Contraction(Reduction):
+    """Multiplies each tile of weights by the values of its columns, and sums the products."""
+
+    def trace(self, tracer: Tracer, point: Point) -> list[Output]:
+        *weights, values = self.node.operands
+        depth, kept = depth_axis(values.shape[2]), self._kept(point)
+        tracer.products.append(Site(point, depth, values.dtype, self.node))
+        args = [tracer.value(x, point) for x in weights]
+        args.append(tracer.value(values, (point[0], point[2], Index.of(depth))))
+        kind = "attend" if isinstance(self.node.op, ops.Attend) else "contract"
+        whole = tracer.reduction(self.node, kind, args, axes_of(kept) | {depth})
+        points = [(*kept, Index.of(depth)), kept, kept][: len(self.places)]
+        return [self._output(tracer, whole, number, at) for number, at in enumerate(points)]
+
+
+class Segments(Reduction):
+    """A sum whose parts are given by data. It is always alone in its group."""
 
     @property
-    def shape(self) -> Shape:
-        return self.node.operands[0].shape
+    def split(self) -> tuple[Size, None]:
+        return self.value.shape[0], None
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return (0,)
 
     def trace(self, tracer: Tracer, point: Point) -> list[Output]:
-        segment = (Index.of(PART),)
-        kept, (_, starts, stops) = (*segment, *point[1:]), self.node.operands
-        tracer.bounds = tracer.value(starts, segment), tracer.value(stops, segment)
-        (total,) = tracer.reduction(self.node, "sum", self.node.operands[:1], point, axes_of(kept))
-        if self.node.operands[0].dtype != self.value.dtype:
-            total = tracer.emit(ops.Convert(), (total,), self.value.dtype)
-        return self._plain(total, kept)
+        (x, starts, stops), kept = self.node.operands, self._kept(point)
+        tracer.bounds = tracer.value(starts, kept[:1]), tracer.value(stops, kept[:1])
+        whole = tracer.reduction(self.node, "sum", [tracer.value(x, point)], axes_of(kept))
+        return [self._output(tracer, whole, 0, kept)]
 
 
 class Scan(Root):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch_accy.ir.sizes import Size, ceil_div
 from torch_accy.lowering.domain import Domain
+from torch_accy.lowering.index import Axis
 from torch_accy.target import Target
 
 THREADS = (256, 512, 128)  # in order of preference
@@ -20,7 +21,7 @@ _SHORTEST_BUCKET = 32
 _INTERPRETER_BLOCK = 1 << 18
 
 # A split reduction's chunk is a multiple of the looped side of its tile, which is at most this.
-GRAIN = {"row": 4096, "column": 32, "row_with_sums": 1}
+GRAIN = {"row": 4096, "column": 32, "row_with_sums": 1, "attention": 128}
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,16 @@ class Schedule:
     rows: int  # the tile; both sides are powers of two
     columns: int
     looped: bool = False  # does a block walk the reduced axis, rather than hold it?
+    depths: tuple[int, ...] = ()  # the tile, along each depth of the domain's products
+    stages: int = 1  # tiles of their operands that are on their way at once
+
+    def extents(self, domain: Domain) -> dict[Axis, int]:
+        depths = zip(domain.products.depths if domain.products else (), self.depths, strict=True)
+        return {domain.batch: 1, domain.row: self.rows, domain.column: self.columns, **dict(depths)}
 
     def blocks(self, domain: Domain, value: Callable[[Size], int]) -> int:
         """`value` gives the number that a size stands for."""
-        extents = {domain.row: self.rows, domain.column: self.columns}
+        extents = self.extents(domain)
         tiles = (ceil_div(value(axis.size), extents[axis]) for axis in domain.tiled_axes)
         return math.prod(tiles) * value(domain.parts or 1)
 

@@ -51,7 +51,8 @@ def share_launches(
         firsts = (
             (unit, unit.work.steps[0]) for unit in order.sorted() if len(unit.work.steps) == 1
         )
-        return [(u, s, s.template.pieces[0]) for u, s in firsts if isinstance(s, KernelStep)]
+        kernels = ((u, s, s.template.pieces[0]) for u, s in firsts if isinstance(s, KernelStep))
+        return [kernel for kernel in kernels if not kernel[2].domain.products]
 
     alike: dict[Template, list[Unit[_Launch]]] = defaultdict(list)
     for unit, _, template in singles():

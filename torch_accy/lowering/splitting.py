@@ -10,21 +10,24 @@ import torch
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir.graph import Graph, Node, Type, Value
 from torch_accy.ir.scalars import identity
 from torch_accy.ir.sizes import Size, ceil_div, hint, normal, product, round_up_quotient
 from torch_accy.lowering.layouts import Layouts
 from torch_accy.lowering.schedule import GRAIN, power_of_two, resident_threads
 from torch_accy.passes.rewrite import rewrite
+from torch_accy.passes.scores import scores_in
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 _ELEMENT_BYTES = 2  # at least, for the data that a large reduction reads
 _NARROW_TILE, _WIDE_TILE = 32, 128  # columns of a column reduction's block
+_FEW_QUERIES, _SYMBOLIC_PARTS = 16, 8
+_SPLITTABLE = (ops.Reduce, ops.Scan, ops.Attend)
 _SHORTEST_WALK = 16  # rows to a block, below which column sums cost more than they save
 
 
 def split_reductions(graph: Graph, target: Target) -> Graph:
-    candidates = [node for node in graph.nodes if isinstance(node.op, ops.Reduce | ops.Scan)]
+    candidates = [node for node in graph.nodes if isinstance(node.op, _SPLITTABLE)]
     if target.interpreter or not candidates:
         return graph
     planner = _Planner(graph, target)
@@ -36,6 +39,8 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         parts, chunk = splits[node]
         if isinstance(node.op, ops.Scan):
             return [_scan_in_parts(g, node.op, operands[0], parts, chunk)]
+        if isinstance(node.op, ops.Attend):
+            return _attend_in_parts(g, ops.Attend(parts, chunk), operands, node.results[0].dtype)
         assert isinstance(node.op, ops.Reduce)
         return _reduce_in_parts(g, replace(node.op, parts=parts, chunk=chunk), operands)
 
@@ -46,6 +51,7 @@ class _Planner:
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
         self._layouts = Layouts(graph)
+        self._scores = scores_in(graph)
         self._regions = _regions(graph)
         self._row_reductions = {
             (self._regions[node], *_kept_and_reduced(node))
@@ -58,6 +64,10 @@ class _Planner:
 
     def split(self, node: Node) -> tuple[int, Size] | None:
         """How many parts, and the elements in each."""
+        if isinstance(node.op, ops.Attend):
+            return self._split_keys(*node.operands[0].shape)
+        if node.operands[0] in self._scores:
+            return None
         if isinstance(node.op, ops.Scan) and (
             node.op.kind == "logaddexp" or node.result.dtype == torch.bool
         ):
@@ -91,6 +101,15 @@ class _Planner:
         if kind == "row" and type(chunk) is int:  # so that tensors of many sizes can share a batch
             chunk = power_of_two(chunk)
         return ceil_div(count, chunk) if type(chunk) is int else parts, chunk
+
+    def _split_keys(self, batch: Size, queries: Size, keys: Size) -> tuple[int, Size] | None:
+        """When decoding, a block for each head would leave most of the card idle."""
+        hints, grain = self._graph.hints, GRAIN["attention"]
+        if type(queries) is not int or queries > _FEW_QUERIES:
+            return None
+        most = keys // (2 * grain) if type(keys) is int else _SYMBOLIC_PARTS
+        parts = min(2 * self._target.multiprocessors // hint(batch, hints), most)
+        return (parts, _chunk(keys, parts, grain)) if parts > 1 else None
 
     def _worthwhile(self, elements: int, blocks: int) -> bool:
         at_best = elements * _ELEMENT_BYTES / self._target.bandwidth
@@ -142,6 +161,29 @@ def _regions(graph: Graph) -> dict[Node, Node]:
     return {node: leader(node) for node in graph.nodes}
 
 
+def _attend_in_parts(
+    g: Builder, op: ops.Attend, operands: tuple[Value, ...], dtype: torch.dtype
+) -> Sequence[Value]:
+    row = Type(torch.float32, (op.parts, *operands[0].shape[:2]))
+    wide = Type(torch.float32, (*row.shape, operands[2].shape[2]))
+    means, peaks, totals = g.add_node(op, operands, [wide, row, row]).results
+    # Each feature finds its row's statistics for itself, so that one kernel does it all.
+    spread_peaks, spread_totals = (g.broadcast(x, wide.shape, [0, 1, 2]) for x in (peaks, totals))
+    _, weights = _rescaled(g, spread_peaks, spread_totals)
+    terms = g.select(g.apply(ew.EQ, weights, 0), 0, g.mul(weights, means))
+    mean = g.div(g.reduce("sum", terms, [0]), g.reduce("sum", weights, [0]))
+    peak, weights = _rescaled(g, peaks, totals)
+    return g.convert(mean, dtype), peak, g.reduce("sum", weights, [0])
+
+
+def _rescaled(g: Builder, peaks: Value, totals: Value) -> tuple[Value, Value]:
+    """The max over the parts, and each part's sum of exponentials as seen from that."""
+    peak = g.reduce("max", peaks, [0])
+    empty = g.apply(ew.EQ, peaks, identity("max", peaks.dtype))
+    scale = g.apply(ew.EXP, g.sub(peaks, g.broadcast(peak, peaks.shape)))
+    return peak, g.mul(g.select(empty, 0, totals), scale)
+
+
 def _scan_in_parts(g: Builder, op: ops.Scan, x: Value, parts: int, chunk: Size) -> Value:
     """Each part is scanned on its own, and combined with the total of the parts before it."""
     assert op.kind != "logaddexp"
@@ -168,10 +210,8 @@ def _reduce_in_parts(g: Builder, op: ops.Reduce, operands: tuple[Value, ...]) ->
     if op.kind in ("argmax", "argmin"):
         return g.reduce_many(ops.Reduce(op.kind, (0,)), first, *rest)
     if op.kind == "softmax":
-        peak = g.reduce("max", first, [0])
-        empty = g.apply(ew.EQ, first, identity("max", first.dtype))
-        scale = g.apply(ew.EXP, g.sub(first, g.broadcast(peak, shape)))
-        return peak, g.reduce("sum", g.mul(g.select(empty, 0, rest[0]), scale), [0])
+        peak, totals = _rescaled(g, first, rest[0])
+        return peak, g.reduce("sum", totals, [0])
     if op.kind == "moments":
         length = product(operands[0].shape[dim] for dim in op.axes)
         left = g.sub(length, g.mul(g.iota(shape, 0), op.chunk))

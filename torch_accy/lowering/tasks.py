@@ -20,6 +20,8 @@ _ROOT_KINDS: dict[type, type[Root]] = {
     ops.Reduce: roots.Reduction,
     ops.Scan: roots.Scan,
     ops.SegmentSum: roots.Segments,
+    ops.Contract: roots.Contraction,
+    ops.Attend: roots.Contraction,
 }
 
 
@@ -69,7 +71,9 @@ class _Finder:
             offset = normal(base.offset + op.offset)
             places[node.result] = Place(base.buffer, node.result.type, offset)
         elif isinstance(op, ops.Store):
-            if node.result not in places:
+            if (same := self._already_there(node)) is not None:
+                places[node.result] = same
+            elif node.result not in places:
                 places[node.result] = Buffer(node.result.type, "kernel", node.origin.word).whole
                 self._add(roots.Copy, node.operands[0], node, places[node.result])
         elif isinstance(op, ops.Write):
@@ -96,6 +100,22 @@ class _Finder:
         buffer = Buffer(store.type, "kernel", value.node.origin.word)
         self.places[store] = buffer.whole
         return Place(buffer, replace(value.tensor, strides=strides))
+
+    def _already_there(self, store: Node) -> Place | None:
+        """A copy that is only read is no copy at all, if its source has the very layout."""
+        value, strides = _rearranged(store)
+        if store.op != ops.Store() or not value.in_memory:
+            return None
+        place = self.places[value]
+        sides = zip(value.shape, place.strides, strides, strict=True)
+        # The caller's tensors may be misaligned or about to change, and then the copy is needed.
+        if place != place.buffer.whole or place.buffer.source != "call" or place.buffer.views:
+            return None
+        return (
+            replace(place, type=store.result.type)
+            if all(n == 1 or a == b for n, a, b in sides)
+            else None
+        )
 
     def _dense(self, value: Value) -> Type:
         return replace(value.tensor, strides=self._layouts.strides(value))
@@ -199,10 +219,16 @@ def _homes(graph: Graph) -> dict[Value, tuple[Value, Shape]]:
     homes: dict[Value, tuple[Value, Shape]] = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Store):
-            value, strides = node.operands[0], node.result.tensor.strides or ()
-            while value.node.operands and not value.in_memory:
-                if (earlier := operand_strides(value.node, strides)) is None:
-                    break
-                value, strides = value.node.operands[0], earlier
+            value, strides = _rearranged(node)
             homes.setdefault(value, (node.result, strides))
     return homes
+
+
+def _rearranged(store: Node) -> tuple[Value, Shape]:
+    """What a store holds, before any reshapes and transposes, and the strides that it has there."""
+    value, strides = store.operands[0], store.result.tensor.strides or ()
+    while value.node.operands and not value.in_memory:
+        if (earlier := operand_strides(value.node, strides)) is None:
+            break
+        value, strides = value.node.operands[0], earlier
+    return value, strides

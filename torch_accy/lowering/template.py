@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import sympy
@@ -23,6 +23,7 @@ from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
 from torch_accy.lowering.kinds.frame import Frame
 from torch_accy.lowering.kinds.stages import pressure_of
 from torch_accy.lowering.schedule import Pressure, Schedule, choose_schedule, leaner
+from torch_accy.lowering.tiles import choose_tiles
 from torch_accy.options import Numerics
 from torch_accy.target import Target
 
@@ -31,6 +32,8 @@ _KINDS = {
     "row": pipeline.build,
     "column": pipeline.build,
     "row_with_sums": row_with_sums.build,
+    "attention": pipeline.build,
+    "dot": elementwise.build,
 }
 # Leaves room for the masked lanes of a last tile, which count on past the end.
 NARROW_LIMIT = 2**31 - 2**24
@@ -65,6 +68,8 @@ class Template:
 
     @cached_property
     def kind(self) -> str:
+        if self.domain.products:
+            return self.domain.kind
         if self.body.bounds:
             return "segments"
         if any(isinstance(e, Output) and (e.combine or e.offset.data()) for e in self.body.effects):
@@ -81,6 +86,7 @@ class Template:
             domain.columns,
             domain.chunk or 0,
             domain.parts or 0,
+            domain.batch.size,
             *self._alignment_sizes(),
             *(size for index in indices if index is not None for size in index.sizes()),
             *sorted((size for size in self.extents if type(size) is not int), key=str),
@@ -100,9 +106,13 @@ class Template:
         """The variant for a call, after so many have spilled, and how many blocks to launch."""
         domain, values = self.domain, dict(zip(self.sizes, sizes, strict=True))
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
-        schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
-        for _ in range(spills):
-            schedule = leaner(schedule, domain) or schedule
+        if domain.products:
+            size = partial(evaluate, values=values)
+            schedule = choose_tiles(domain, size, self._pressure.walking, self.target, spills)
+        else:
+            schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
+            for _ in range(spills):
+                schedule = leaner(schedule, domain) or schedule
         extents = (evaluate(size, values) for size in self.extents)
         wide = max(map(abs, (rows, columns, *sizes, *extents))) >= NARROW_LIMIT
         quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
@@ -118,7 +128,7 @@ class Template:
         scalars = declare_scalars(b, self.scalars)
         frame = self.frame(b, variant, block_number(b, variant.wide), pointers, sizes, scalars)
         build_kind(frame)
-        return finish(b, self, variant.schedule.threads, [self.describe(variant.schedule)])
+        return finish(b, self, variant.schedule, [self.describe(variant.schedule)])
 
     def declare_pointers(self, b: KernelBuilder, variant: Variant) -> list[ir.Var]:
         return [
@@ -153,6 +163,8 @@ class Template:
     def _alignment_sizes(self) -> Iterator[Size]:
         """The sizes that decide whether a quad's lanes lie together and are masked together."""
         yield self.domain.columns
+        if self.domain.products:
+            yield from (depth.size for depth in self.domain.products.depths)
         for op, *_ in map(self.body.__getitem__, self.body.live):
             if isinstance(op, Load):
                 yield from op.offset.sizes()
@@ -208,9 +220,11 @@ def declare_scalars(
 
 
 def finish(
-    b: KernelBuilder, like: Template, threads: int, comments: Sequence[str], name: str = ""
+    b: KernelBuilder, like: Template, schedule: Schedule, comments: Sequence[str], name: str = ""
 ) -> ir.Kernel:
     code = tuple(b.parameters), b.body, None, tuple(b.helpers.values())
-    kernel = ir.Kernel(name or like.name, *code, threads, tuple(comments), like.origin)
+    kernel = ir.Kernel(
+        name or like.name, *code, schedule.threads, tuple(comments), like.origin, schedule.stages
+    )
     check_features(kernel, like.target)
     return kernel

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -13,7 +12,18 @@ from torch_accy.ir import ops
 from torch_accy.ir.graph import Node, Op, Value
 from torch_accy.ir.scalars import representable
 from torch_accy.ir.sizes import Size, at_most, normal
-from torch_accy.lowering.body import Below, Body, Check, Effect, Instruction, Load, Position, Result
+from torch_accy.lowering.body import (
+    Below,
+    Body,
+    Check,
+    Effect,
+    Instruction,
+    Load,
+    Position,
+    Product,
+    Result,
+    depth_axis,
+)
 from torch_accy.lowering.index import Axis, Data, Index, Point, flatten
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.movement import MOVEMENT, operand_point
@@ -22,12 +32,29 @@ from torch_accy.lowering.movement import MOVEMENT, operand_point
 Guard = int | None
 # A value, a point that may lie outside it, and the dimensions along which it may.
 Layer = tuple[Value, Point, Sequence[int]]
+# Each comparison of `a` with `b` is, or is not, `a - b < bound`.
+_ORDERS: dict[Op, tuple[int, bool]] = {
+    ew.LT: (0, True),
+    ew.LE: (1, True),
+    ew.GT: (1, False),
+    ew.GE: (0, False),
+}
+
+
+class Site(NamedTuple):
+    """Where a matrix product meets a domain."""
+
+    point: Point  # its batch, its rows and its columns
+    depth: Axis
+    dtype: torch.dtype  # of its operands
+    node: Node
 
 
 class Tracer:
     def __init__(self, places: Mapping[Value, Place], *, skips_rounding: bool = False) -> None:
         self.instructions: list[Instruction] = []
         self.effects: dict[Effect, None] = {}
+        self.products: list[Site] = []
         self.bounds: tuple[int, ...] = ()
         self.slots: dict[Buffer, int] = {}
         self.loaded: dict[int, Place] = {}  # by the number of each load
@@ -107,21 +134,50 @@ class Tracer:
                 return self._convert(op, self.value(operands[0], point, guard), value.dtype)
             case ops.Pad() | ops.Concatenate():
                 return self._first_inside(_layers(node, point), guard, value.dtype)
+            case ops.Dot(tf32):
+                return self._product(node, point, tf32)
             case ops.Gather():
                 inner, guard = self.indirect(node, operands[1:], point, guard)
                 return self.value(operands[0], inner, guard)
-        return self.emit(op, tuple(self.value(x, point, guard) for x in operands), value.dtype)
+        args = tuple(self.value(x, point, guard) for x in operands)
+        order = self._order(op, args) if op in _ORDERS else None
+        return self.emit(op, args, value.dtype) if order is None else order
 
-    def reduction(
-        self, node: Node, kind: Any, operands: Sequence[Value], point: Point, kept: frozenset[Axis]
-    ) -> list[int]:
-        """A reduction's results, which vary along `kept`, given a point of its operands."""
+    def _product(self, node: Node, point: Point, tf32: bool) -> int:
+        (a, b), (batch, row, column) = node.operands, point
+        depth = depth_axis(a.shape[2])
+        self.products.append(Site(point, depth, a.dtype, node))
+        along = Index.of(depth)
+        args = self.value(a, (batch, row, along)), self.value(b, (batch, along, column))
+        op = Product(depth, (frozenset(row.axes()), frozenset(column.axes())), tf32)
+        axes = frozenset(axis for index in point for axis in index.axes())
+        return self.emit(op, args, torch.float32, axes)
+
+    def _order(self, op: Op, args: tuple[int, ...]) -> int | None:
+        """A comparison of positions as index arithmetic, which is narrower and can bound a loop."""
+        a, b = map(self._as_index, args)
+        if a is None or b is None or not (span := (a - b).bounds()):
+            return None
+        if any(type(end) is int and abs(end) >= 2**62 for end in span):
+            return None
+        bound, holds = _ORDERS[op]
+        self.extents.update((*span, (a - b).constant))
+        below = self._below(a - b, bound)
+        if isinstance(below, bool):
+            return self.constant(below == holds, torch.bool)
+        return below if holds else self.emit(ew.NOT, (below,), torch.bool)
+
+    def reduction(self, node: Node, kind: Any, args: Iterable[int], kept: frozenset[Axis]) -> int:
+        """A reduction whose results vary along `kept`. Its domain knows which axes it removes."""
         self.visited[node] = None
-        args = tuple(self.value(x, point) for x in operands)
-        # The body knows the reduced axes from its domain, whatever rank the graph's values have.
-        whole = self.emit(ops.Reduce(kind, ()), args, operands[0].dtype, kept)
-        typed_as = zip(node.results, itertools.cycle(operands))
-        return [self.emit(Result(n), (whole,), x.dtype) for n, (_, x) in enumerate(typed_as)]
+        args = tuple(args)
+        return self.emit(ops.Reduce(kind, ()), args, self.instructions[args[0]].dtype, kept)
+
+    def result(self, reduction: int, number: int, dtype: torch.dtype, axes: frozenset[Axis]) -> int:
+        return self.emit(Result(number), (reduction,), dtype, axes)
+
+    def converted(self, x: int, dtype: torch.dtype) -> int:
+        return x if self.instructions[x].dtype == dtype else self.emit(ops.Convert(), (x,), dtype)
 
     def scan(self, node: Node, point: Point, axes: frozenset[Axis]) -> int:
         self.visited[node] = None

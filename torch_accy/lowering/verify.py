@@ -30,8 +30,9 @@ def verify_plan(plan: Plan) -> None:
             for piece in step.template.pieces:
                 _check_races(piece)
     for output in plan.graph.outputs:
-        if isinstance(output, Value):
-            check_holds(plan.places[output].buffer, None)
+        # An input is returned as the object that it is, whatever has been written to it.
+        if isinstance(output, Value) and (buffer := plan.places[output].buffer).source != "input":
+            check_holds(buffer, None)
 
 
 def _check_races(template: Template) -> None:

@@ -11,11 +11,12 @@ from typing import Any
 import triton
 
 from torch_accy.artifact import KernelSource, Launch
+from torch_accy.errors import CapabilityMismatch
 from torch_accy.runtime import triton_private
 from torch_accy.runtime.module import TRITON_LOCK, define, digest
 
 _WARP = 32
-_MOST_ATTEMPTS = 3
+_MOST_ATTEMPTS = 4
 _FRAME_ALIGNMENT = 8
 
 
@@ -87,6 +88,7 @@ def build(source: KernelSource, arch: int) -> Cubin:
 def _build(source: KernelSource, arch: int) -> Cubin:
     options = {
         "num_warps": source.threads // _WARP,
+        "num_stages": source.stages,
         "enable_fp_fusion": source.fp_fusion,
         "enable_reflect_ftz": False,  # libdevice keeps denormals, as ATen's kernels do
         "debug": source.has_checks,  # without it, `tl.device_assert` compiles to nothing
@@ -97,12 +99,20 @@ def _build(source: KernelSource, arch: int) -> Cubin:
 
 
 def without_spills(launch: Launch, arch: int) -> Launch:
-    """The launch, or the first of its leaner ones that does not spill, if any does not."""
-    candidate = launch
+    """The launch or the first leaner one that does not spill; failing that, one that can run."""
+    runnable: list[Launch] = []
     for _ in range(_MOST_ATTEMPTS):
-        if not build(candidate.source, arch).spill_bytes:
-            return candidate
-        if candidate.leaner is None:
+        built = build(launch.source, arch)
+        if built.shared_bytes <= launch.shared_bytes:
+            if not built.spill_bytes:
+                return launch
+            runnable.append(launch)
+        if launch.leaner is None:
             break
-        candidate = candidate.leaner()
-    return launch
+        launch = launch.leaner()
+    if not runnable:
+        raise CapabilityMismatch(
+            f"{launch.source.name} needs {built.shared_bytes} bytes of shared memory even with its "
+            f"smallest tiles, and the target has {launch.shared_bytes}; leave this code uncompiled"
+        )
+    return min(runnable, key=lambda candidate: build(candidate.source, arch).spill_bytes)

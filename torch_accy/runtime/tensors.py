@@ -42,7 +42,7 @@ def conform(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype | None
 def _restride(tensor: Tensor, strides: Sizes) -> Tensor:
     sides = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if not tensor.numel() or all(size == 1 or found == wanted for size, found, wanted in sides):
-        return torch_private.reinterpret(tensor, tensor.shape, strides, 0)
+        return torch_private.reinterpret(tensor, tuple(tensor.shape), strides, 0)
     copy = tensor.new_empty_strided(tensor.shape, strides)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[once] = tensor[once]

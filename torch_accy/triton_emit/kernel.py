@@ -39,6 +39,7 @@ def emit_kernel(kernel: ir.Kernel, *, fp_fusion: bool) -> KernelSource:
         parameters=tuple(map(main.parameter, kernel.parameters)),
         threads=kernel.threads,
         fp_fusion=fp_fusion,
+        stages=kernel.stages,
         has_checks=any(isinstance(var.op, ir.Assert) for var in ir.walk(kernel.body)),
     )
 
@@ -168,8 +169,14 @@ class _Function:
                 return _Text(f"tl.multiple_of({self._text(args[0])}, {of})")
             case ir.Pointer():
                 return _Text(f"{self._text(args[0], ATOM)}.to(tl.pointer_type({dtype}))")
-            case ir.Load():
-                rest = map(self._text, args[2:])
+            case ir.Transpose():
+                return _Text(f"tl.trans({self._text(args[0])})")
+            case ir.Dot(tf32):
+                precision = f', input_precision="{"tf32" if tf32 else "ieee"}"'
+                operands = ", ".join(map(self._text, args))
+                return _Text(f"tl.dot({operands}{precision * (args[0].dtype.itemsize == 4)})")
+            case ir.Load(zero_fill):
+                rest = [*map(self._text, args[2:]), *["0.0"] * zero_fill]
                 return _Text(f"tl.load({', '.join([self._address(*args[:2]), *rest])})")
             case ir.Fold():
                 return _Text(self._fold(var.op, args[0]))

@@ -1,4 +1,7 @@
-"""One tile to a block, and no traffic between its lanes. Scatters are of this kind too."""
+"""One tile to a block, with no reduction across it.
+
+Scatters are of this kind too, and so is a matrix product with its epilogue.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,13 @@ from torch_accy.lowering.kinds.tile import Tile
 
 def build(frame: Frame) -> None:
     b, row, column = frame.b, frame.domain.row, frame.domain.column
-    down, across = (frame.size(0), frame.block) if row.size == 1 else frame.split_block(column)
-    spans = {row: frame.tile_span(row, down), column: frame.tile_span(column, across)}
-    cuts_a_quad = row.size == 1 and frame.aligned and not frame.in_quads(column.size)
+    spans = frame.locate()
+    cuts_a_quad = (
+        row.size == 1
+        and not frame.domain.products
+        and frame.aligned
+        and not frame.in_quads(column.size)
+    )
     if not cuts_a_quad or number_in(frame.tiles(column)) == 1:
         Tile(frame, spans).perform(frame.body.effects)
         return

@@ -15,11 +15,12 @@ from torch_accy.ir import elementwise as ew
 from torch_accy.ir.graph import Op
 from torch_accy.ir.sizes import Size, ceil_div, quotient, terms_or_factors
 from torch_accy.kernel import ir
-from torch_accy.kernel.builder import KernelBuilder, named
+from torch_accy.kernel.builder import KernelBuilder, named, number_in
 from torch_accy.kernel.ir import TileShape, Var
 from torch_accy.lowering.body import Body
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.index import Axis, Index
+from torch_accy.lowering.roots import PART
 from torch_accy.lowering.schedule import Schedule
 from torch_accy.options import Numerics
 
@@ -31,6 +32,7 @@ class Span:
     coordinates: Var
     mask: Var | None = None
     peeled: Peeled | None = None
+    bounds: tuple[Var, Var | None] | None = None  # what it was made from
 
 
 class Peeled(NamedTuple):
@@ -62,15 +64,17 @@ class Frame:
     scalars: Mapping[tuple[Op, torch.dtype], Var]
     aligned: bool  # are the pointers?
     whole_quads: frozenset[sympy.Basic]  # the sizes that are multiples of a quad
+    plane: tuple[Axis, Axis] | None = None  # the tile's axes, if not the rows and the columns
 
     @functools.cached_property
     def extents(self) -> dict[Axis, int]:
-        return {self.domain.row: self.schedule.rows, self.domain.column: self.schedule.columns}
+        return self.schedule.extents(self.domain)
 
     @functools.cached_property
     def dims(self) -> list[Axis]:
         """The axes along which the tile has more than one lane."""
-        return [axis for axis, extent in self.extents.items() if extent > 1]
+        plane = self.plane or (self.domain.row, self.domain.column)
+        return [axis for axis in plane if self.extents[axis] > 1]
 
     def shape(self, axes: frozenset[Axis] | set[Axis]) -> TileShape:
         """The shape of what varies along `axes`."""
@@ -114,14 +118,19 @@ class Frame:
             return self.size(ceil_div(axis.size, extent))
         return self.b.apply(ew.TRUNC_DIVIDE, self.b.add(self.size(axis.size), extent - 1), extent)
 
-    def split_block(self, axis: Axis) -> tuple[Var, Var]:
-        """The block's number as a number of sweeps over `axis`, and a tile along it."""
-        if type(axis.size) is int and axis.size <= self.extents[axis]:
-            return self.block, self.size(0)
-        tiles = self.tiles(axis)
-        return self.b.apply(ew.TRUNC_DIVIDE, self.block, tiles), self.b.apply(
-            ew.FMOD, self.block, tiles
-        )
+    def locate(self) -> dict[Axis, Span]:
+        """This block's tile along each axis that blocks share out, and its part."""
+        b, spans, rest = self.b, {}, self.block
+        axes = [axis for axis in self.domain.tiled_axes if number_in(self.tiles(axis)) != 1]
+        for axis in reversed(self.domain.tiled_axes):
+            number = self.size(0)
+            if axis in axes[:1] and not self.domain.parts:
+                number = rest
+            elif axis in axes:
+                number = b.apply(ew.FMOD, rest, self.tiles(axis))
+                rest = b.apply(ew.TRUNC_DIVIDE, rest, self.tiles(axis))
+            spans[axis] = self.span(axis, b.mul(number, self.extents[axis]), self.ragged_end(axis))
+        return spans | ({PART: Span(named(rest, "part"))} if self.domain.parts else {})
 
     def lanes(self, axis: Axis) -> Var:
         op = ir.Lanes(self.dims.index(axis), self.extents[axis])
@@ -134,13 +143,7 @@ class Frame:
             coordinates = b.add(start, b.convert(self.lanes(axis), start.dtype))
         named(coordinates, str(axis.label))
         mask = stop and named(b.apply(ew.LT, coordinates, stop), f"{axis.label}_ok")
-        return Span(coordinates, mask)
-
-    def tile_span(self, axis: Axis, number: Var) -> Span:
-        """One of the tiles that cover an axis."""
-        if type(axis.size) is int and axis.size <= self.extents[axis]:
-            number = self.size(0)
-        return self.span(axis, self.b.mul(number, self.extents[axis]), self.ragged_end(axis))
+        return Span(coordinates, mask, bounds=(start, stop))
 
     def whole(self, axis: Axis) -> Walk:
         """All of an axis, in one tile or, if the schedule is looped, in many."""

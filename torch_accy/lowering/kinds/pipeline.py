@@ -1,7 +1,8 @@
 """A chain of reductions and scans along one axis, with the work before, between and after them.
 
-Along the columns this is the row pipeline; along the rows, a column reduction. A block holds the
-whole axis in registers if it can, and else walks it once for each stage.
+Along the columns this is the row pipeline; along the rows, a column reduction; with matrix
+products in it, attention. A block holds the whole axis in registers if it can, and else walks it
+once for each stage.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from torch_accy.kernel import helpers
 from torch_accy.kernel.builder import named
 from torch_accy.kernel.ir import Var
 from torch_accy.lowering.index import Axis
+from torch_accy.lowering.kinds.contractions import reduction_at
 from torch_accy.lowering.kinds.frame import Frame, Span, Walk
 from torch_accy.lowering.kinds.reductions import Along, Reduction, combined_as, widened
+from torch_accy.lowering.kinds.skipping import skip_masked
 from torch_accy.lowering.kinds.stages import Stage, stages_of
 from torch_accy.lowering.kinds.tile import Results, Tile
 from torch_accy.lowering.kinds.walks import Cover, States, cover
@@ -24,13 +27,11 @@ from torch_accy.lowering.roots import PART
 
 
 def build(frame: Frame) -> None:
-    axis, (kept,) = frame.domain.reduced, frame.domain.tiled_axes
-    if frame.domain.parts:
-        part, number = frame.split_block(kept)
-        spans = {kept: frame.tile_span(kept, number), PART: Span(named(part, "part"))}
-        walk = _segment(Tile(frame, spans)) if frame.body.bounds else frame.part(axis, part)
+    axis, spans = frame.domain.reduced, frame.locate()
+    if frame.body.bounds:
+        walk = _segment(Tile(frame, spans))
     else:
-        spans, walk = {kept: frame.tile_span(kept, frame.block)}, frame.whole(axis)
+        walk = frame.part(axis, spans[PART].coordinates) if PART in spans else frame.whole(axis)
     tiles = cover(frame, spans, walk)
     if not frame.schedule.looped:
         hold(tiles, spans, stages_of(frame.body))
@@ -38,8 +39,11 @@ def build(frame: Frame) -> None:
     *passes, last = stages_of(frame.body, walked=axis)
     results: Results = {}
     for stage in passes:
-        make_pass(tiles, spans, stage, results)
-    Tile(frame, spans, results).perform(last.effects)
+        make_pass(skip_masked(tiles, spans, stage), spans, stage, results)
+    tile = Tile(frame, spans, results)
+    for depth in frame.domain.products.depths if frame.domain.products else ():
+        tile.beside(frame.domain.row, depth).perform([e for e in last.effects if depth in e.axes])
+    tile.perform([effect for effect in last.effects if effect.axes <= spans.keys()])
 
 
 def _segment(tile: Tile) -> Walk:
@@ -73,7 +77,7 @@ def make_pass(cover: Cover, spans: Mapping[Axis, Span], stage: Stage, results: R
     """One loop. Each lane keeps its own state, so the block's lanes meet once, after it."""
     frame, axis, b, body = cover.frame, cover.axis, cover.frame.b, cover.frame.body
     along = Along(frame, axis)
-    reductions = [Reduction(frame, number, axis) for number in stage.reductions]
+    reductions = [reduction_at(frame, number) for number in stage.reductions]
     scans = [number for number in stage.reached(body) if isinstance(body[number].op, ops.Scan)]
 
     def first_carry(number: int) -> Var:

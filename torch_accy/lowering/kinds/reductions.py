@@ -241,8 +241,10 @@ class Reduction:
         self._record(self._algebra.whole(pieces), results)
 
     def start(self) -> list[Var]:
-        _, _, dtype, axes = self._instruction
-        return self._algebra.start(self._along, combined_as(dtype), self._along.frame.shape(axes))
+        (_, _, dtype, axes), frame = self._instruction, self._along.frame
+        # A product's tile has rows even if its domain has just one.
+        shape = frame.shape(axes | {frame.domain.row} if frame.domain.products else axes)
+        return self._algebra.start(self._along, combined_as(dtype), shape)
 
     def step(self, state: Sequence[Var], tile: Tile) -> list[Var]:
         return self._algebra.step(state, self.piece(tile))

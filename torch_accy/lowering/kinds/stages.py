@@ -60,6 +60,12 @@ def pressure_of(body: Body, domain: Domain) -> Pressure:
         states = (_STATE_WORDS.get(getattr(body[n].op, "kind", ""), 1) for n in stage.reductions)
         return sum(domain.reduced in body[n].axes for n in loads) + sum(states)
 
+    if domain.products:
+        tile = {domain.row, domain.column}
+        loads = (
+            body[n] for n in body.live if isinstance(body[n].op, Load) and tile <= body[n].axes
+        )
+        return Pressure(walking=sum(load.dtype.itemsize for load in loads))
     if domain.kind == "elementwise":
         return Pressure()
     return Pressure(_held(body, domain), max(map(walking, stages_of(body, domain.reduced))))

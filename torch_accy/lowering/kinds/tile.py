@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import sympy
+import torch
 
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
-from torch_accy.ir.sizes import Size
+from torch_accy.ir.sizes import Size, at_most
 from torch_accy.kernel import helpers, ir
 from torch_accy.kernel.builder import named
 from torch_accy.kernel.ir import Var
-from torch_accy.lowering.body import Below, Check, Effect, Instruction, Load, Position, Result
+from torch_accy.lowering.body import (
+    Below,
+    Check,
+    Effect,
+    Instruction,
+    Load,
+    Position,
+    Product,
+    Result,
+)
 from torch_accy.lowering.index import Atom, Axis, Data, Index, Quotient, Remainder
 from torch_accy.lowering.kinds.frame import Frame, Span
 
@@ -37,7 +48,7 @@ class Tile:
 
     def values(self, numbers: Iterable[int]) -> list[Var]:
         numbers, body = list(numbers), self.frame.body
-        for number in body.reached(numbers, until=Result):
+        for number in body.reached(numbers, until=(Result, Product)):
             if number not in self._values:
                 self._values[number] = self._build(number, body[number])
         return [self._values[number] for number in numbers]
@@ -60,6 +71,41 @@ class Tile:
             pointer, value = self.frame.pointers[output.slot], self._values[output.value]
             b.store(pointer, offset, value, mask, output.combine)
 
+    def beside(self, axis: Axis, depth: Axis, start: Var | None = None) -> Tile:
+        """The tile that has this one's lanes along `axis`, by those along a depth from `start`."""
+        frame, bounds = replace(self.frame, plane=(axis, depth)), self.spans[axis].bounds
+        assert bounds is not None
+        end = frame.ragged_end(depth)
+        if start is None and depth.size != frame.extents[depth]:
+            end = frame.size(depth.size)
+        across = frame.span(depth, start or frame.size(0), end)
+        spans = {a: span for a, span in self.spans.items() if a not in self.frame.dims}
+        return Tile(frame, {**spans, axis: frame.span(axis, *bounds), depth: across}, self.results)
+
+    def operand(self, number: int, summed: Axis) -> Var:
+        """A value as a matrix product takes it: a whole tile, with zeros past the summed axis."""
+        b, (x,) = self.frame.b, self.values([number])
+        is_filled = x.op == ir.Load(zero_fill=True) and summed in self.frame.body[number].axes
+        x = x if is_filled else b.select(self.spans[summed].mask, x, 0)
+        return b.expand(x, self.frame.shape(set(self.frame.dims)))
+
+    def _product(self, op: Product, numbers: tuple[int, ...]) -> Var:
+        frame, b, depth = self.frame, self.frame.b, op.depth
+        row, column = frame.domain.row, frame.domain.column
+        left, right = numbers[::-1] if column in op.sides[0] or row in op.sides[1] else numbers
+
+        def add(start: Var | None, totals: Sequence[Var]) -> list[Var]:
+            x = self.beside(row, depth, start).operand(left, depth)
+            y = self.beside(column, depth, start).operand(right, depth)
+            return [b.dot(x, b.transpose(y), next(iter(totals), None), tf32=op.tf32)]
+
+        # Attention's tiles hold a head whole, whatever size a symbolic one has.
+        if frame.domain.kind == "attention" or at_most(depth.size, frame.extents[depth]):
+            return named(add(None, ())[0], "product")
+        zeros = b.expand(b.constant(0, torch.float32), frame.shape({row, column}))
+        bounds = frame.size(0), frame.size(depth.size), frame.extents[depth]
+        return b.loop(bounds, [replace(zeros, name="product")], add)[0]
+
     def _lanes_are_shared(self) -> bool:
         """May several threads have loaded one element? Then all must have, before it changes."""
         schedule = self.frame.schedule
@@ -76,6 +122,8 @@ class Tile:
         op, numbers, dtype, axes = instruction
         if isinstance(op, Result):
             return self.results[numbers[0]][op.number]
+        if isinstance(op, Product):
+            return self._product(op, numbers)
         args = [self._values[n] for n in numbers]
         match op:
             case ops.Constant(value):
@@ -88,7 +136,10 @@ class Tile:
                 return b.apply(ew.LT, self.index(index), frame.size(bound))
             case Load(slot, offset):
                 mask, pointer = self._mask(axes, next(iter(numbers), None)), frame.pointers[slot]
-                return named(b.load(pointer, self._offset(offset), mask), pointer.name)
+                fill = frame.plane is not None and dtype.is_floating_point
+                return named(
+                    b.load(pointer, self._offset(offset), mask, zero_fill=fill), pointer.name
+                )
             case ops.Random(draw):
                 return named(helpers.random_bits(b, args[0], draw, self._narrow(args[1])), "bits")
             case ops.Scan():
@@ -105,6 +156,8 @@ class Tile:
         assert isinstance(op, ew.Elementwise)
         if op in _ROUNDINGS:
             args = [self._exact(args[0])]
+        if op == ew.EXP and frame.domain.kind == "attention":
+            op = helpers.QUICK_EXP  # as the pass that found each row's sum did
         return helpers.apply(b, helpers.in_mode(op, frame.numerics), *args)
 
     def _exact(self, x: Var) -> Var:

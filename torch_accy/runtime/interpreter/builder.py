@@ -51,6 +51,9 @@ class Builder(triton_private.InterpreterBuilder):
 
     def create_splat(self, block: Any, x: Lanes) -> Lanes:
         shape = tuple(block.shape)
+        x = (
+            x if isinstance(x, Lanes) else Lanes(x.data, x.dtype)
+        )  # the zero that a product starts at
         return x.holding(np.ndarray(shape, x.data.dtype, x.data, 0, (0,) * len(shape)))
 
     def create_broadcast(self, x: Lanes, shape: Sequence[int]) -> Lanes:

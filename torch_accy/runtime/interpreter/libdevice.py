@@ -60,6 +60,7 @@ _IN_TORCH = {
     "j0": torch.special.bessel_j0,
     "j1": torch.special.bessel_j1,
     "lgamma": torch.lgamma,
+    "normcdfinv": torch.special.ndtri,
     "y0": torch.special.bessel_y0,
     "y1": torch.special.bessel_y1,
 }

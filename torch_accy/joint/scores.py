@@ -1,0 +1,144 @@
+"""Finds attention by its structure: a product, any elementwise work, a softmax, another product.
+
+The scores are all the values, forward and backward, that have an element for each pair of a query
+and a key and that come from a product over a head. If nothing needs them whole, they never exist.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, fx
+
+from torch_accy.aten.registry import aten
+from torch_accy.aten.traced import example_of
+from torch_accy.joint.axes import is_pointwise, operand_axes, result_axis
+from torch_accy.joint.edit import argument, equal, operand, usual
+
+PRODUCTS = (aten.mm.default, aten.bmm.default)
+REDUCTIONS = (aten.amax.default, aten.sum.dim_IntList, aten.sum.default)
+DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LARGEST_HEAD = 256
+_ALIKE = (aten.native_dropout.default, aten.native_dropout_backward.default, operator.getitem)
+_SHAPE_ONLY = (aten.sym_size.int, aten._assert_tensor_metadata.default)
+_PARTS = (
+    aten.slice.Tensor,
+    aten.slice_scatter.default,
+    aten.select.int,
+    aten.select_scatter.default,
+)
+
+Pair = tuple[int | None, int]  # the axes of the queries, if there are several, and of the keys
+
+
+@dataclass
+class Scores:
+    axes: dict[fx.Node, Pair] = field(default_factory=dict)
+    sources: list[fx.Node] = field(default_factory=list)  # products over a head
+    contractions: dict[fx.Node, int] = field(default_factory=dict)  # by the operand that is scores
+    reductions: list[fx.Node] = field(default_factory=list)
+
+
+def tensor_of(node: fx.Node) -> Tensor:
+    example = example_of(node)
+    found = example[0] if isinstance(example, tuple | list) else example
+    assert isinstance(found, Tensor)
+    return found
+
+
+def find_scores(peak: fx.Node, backward: set[fx.Node]) -> Scores | None:
+    """The scores of which `peak` takes each row's max, if they can stay in registers.
+
+    Their gradient may be needed whole, for a bias that is.
+    """
+    x = operand(peak)
+    shape, dims = example_of(x).shape, argument(peak, "dim")
+    if len(shape) < 2 or [dim % len(shape) for dim in dims] != [len(shape) - 1]:
+        return None
+    if equal(shape[-1], 1) or not usual(example_of(x).numel()):
+        return None
+    scores = Scores()
+    _reach_back(scores, x, (None if equal(shape[-2], 1) else len(shape) - 2, len(shape) - 1), set())
+    pending = list(scores.axes)
+    for node in pending:
+        for user in node.users:
+            if user in scores.axes or user.target in _SHAPE_ONLY:
+                continue
+            known = len(scores.axes)
+            if not _follow(scores, node, user) and node not in backward:
+                return None
+            pending += list(scores.axes)[known:]
+    return scores if scores.contractions else None
+
+
+def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
+    """Takes in one user of scores. False if it needs them whole."""
+    if user.target in REDUCTIONS:
+        scores.reductions.append(user)
+        return user.target != aten.amax.default or _reduces_keys(user, scores.axes[node])
+    if user.target in PRODUCTS:
+        side = user.args.index(node)
+        other, rank = operand(user, 1 - side), example_of(user).dim()
+        queries, keys = scores.axes[node]
+        in_place = {queries, keys} == {rank - 2, rank - 1} or (queries is None and side == 0)
+        head = example_of(other).shape[-1 - side]
+        if in_place and other not in scores.axes and _is_head(head, example_of(other)):
+            scores.contractions[user] = side
+        return user in scores.contractions
+    if user.target in _ALIKE:
+        scores.axes[user] = scores.axes[node]
+        return True
+    if user.target in _PARTS and not equal(example_of(user).numel(), example_of(node).numel()):
+        return False
+    queries, keys = (
+        axis if axis is None else result_axis(user, {node: axis}) for axis in scores.axes[node]
+    )
+    if keys is None or (queries is None) != (scores.axes[node][0] is None):
+        return False
+    _reach_back(scores, user, (queries, keys), set())
+    return True
+
+
+def _reach_back(scores: Scores, node: fx.Node, axes: Pair, others: set[fx.Node]) -> bool:
+    """Takes in the node, and what it is made of, as far as those come from a product."""
+    if node in scores.axes or node in others:
+        return node in scores.axes
+    if node.target in PRODUCTS:
+        rank, a = example_of(node).dim(), example_of(operand(node))
+        in_place = axes in ((rank - 2, rank - 1), (rank - 1, rank - 2), (None, rank - 1))
+        if found := in_place and _is_head(a.shape[-1], a):
+            scores.sources.append(node)
+    else:
+        found = any([_reach_back(scores, *x, others) for x in whole_operands(node, axes)])
+    if found:
+        scores.axes[node] = axes
+    else:
+        others.add(node)
+    return found
+
+
+def whole_operands(node: fx.Node, axes: Pair) -> Iterator[tuple[fx.Node, Pair]]:
+    """The operands that vary along both axes, if the node treats all pairs alike and apart."""
+    if node.target in _ALIKE:
+        yield operand(node), axes
+    elif node.op == "call_function":
+        queries = {} if axes[0] is None else operand_axes(node, axes[0]) or {}
+        for x, keys in (operand_axes(node, axes[1]) or {}).items():
+            keeps_all = is_pointwise(node) or node.target not in _PARTS
+            if (keeps_all or equal(example_of(x).numel(), example_of(node).numel())) and (
+                axes[0] is None or x in queries
+            ):
+                yield x, (queries.get(x), keys)
+
+
+def _reduces_keys(node: fx.Node, axes: Pair) -> bool:
+    return [dim % example_of(operand(node)).dim() for dim in argument(node, "dim")] == [axes[1]]
+
+
+def _is_head(size: int, x: Tensor) -> bool:
+    """A symbolic head gets one guard, which all heads of up to that size pass."""
+    fits = 1 < usual(size) <= LARGEST_HEAD and bool(size <= LARGEST_HEAD)
+    return x.dtype in DOT_DTYPES and fits

@@ -1,0 +1,192 @@
+"""Rewrites what is made of attention's scores into ops that one pass over their tiles can do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ops
+from torch_accy.ir.builder import Builder
+from torch_accy.ir.graph import Graph, Node, Type, Value
+from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, unrounded
+from torch_accy.passes.rewrite import rewrite
+from torch_accy.passes.scores import scores_in
+
+Factor = tuple[ew.Elementwise, Value]  # to multiply or to divide by
+
+
+def attend(graph: Graph) -> Graph:
+    if not any(isinstance(node.op, ops.Contract) for node in graph.nodes):
+        return graph
+    return _online(_sums_of_scores(graph))
+
+
+def _online(graph: Graph) -> Graph:
+    """A softmax and the product that follows it become one `Attend`."""
+    statistics: dict[Value, Value] = {}
+
+    def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        if not isinstance(node.op, ops.Contract) or not (found := _softmax_in(operands[0])):
+            return None
+        (softmax, factors), (weights, values) = found, operands
+        scale = g.constant(1, torch.float32, weights.shape)
+        for op, factor in factors:
+            factor = g.convert(g.reshape(factor, weights.shape), torch.float32, soft=True)
+            scale = factor if op == ew.MUL and number(scale) == 1 else g.apply(op, scale, factor)
+        scores, row = (
+            g.reshape(softmax.operands[0], weights.shape),
+            Type(scale.dtype, weights.shape[:2]),
+        )
+        attended = g.add_node(ops.Attend(), (scores, scale, values), [node.result.type, row, row])
+        statistics.update(zip(softmax.results, attended.results[1:], strict=True))
+        return attended.results[:1]
+
+    return _redirected(rewrite(graph, rule), statistics)
+
+
+def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
+    """If `weights` is a softmax along its last axis times other factors: its statistics and those."""
+    factors = list(_factors(weights, ew.MUL))
+    for term in factors:
+        shifted = operands_of(ew.EXP, term[1]) if term[0] == ew.MUL else ()
+        if not shifted or not (difference := operands_of(ew.SUB, shifted[0])):
+            continue
+        x, peak = difference
+        softmax = _statistic(peak, x, 0)
+        if not softmax or x.shape[-1] != weights.shape[-1] or x.dtype != torch.float32:
+            continue
+        for total in factors:
+            if _divisor(total, x) is softmax:
+                rest = list(factors)
+                rest.remove(term)
+                rest.remove(total)
+                return softmax, rest
+    return None
+
+
+def _factors(x: Value, op: ew.Elementwise) -> Iterator[Factor]:
+    node = x.node
+    between_floats = isinstance(node.op, ops.Convert) and node.operands[0].dtype.is_floating_point
+    if op == ew.MUL and (between_floats or isinstance(node.op, ops.Reshape)):
+        yield from _factors(node.operands[0], op)
+    elif op == ew.MUL and node.op in (ew.MUL, ew.DIV):
+        assert isinstance(node.op, ew.Elementwise)
+        yield from _factors(node.operands[0], op)
+        yield from _factors(node.operands[1], node.op)
+    else:
+        yield op, x
+
+
+def _divisor(factor: Factor, x: Value) -> Node | None:
+    """The softmax whose sum this factor divides each row of `x` by."""
+    op, value = factor
+    if value.shape != x.shape:
+        return None
+    if op == ew.DIV:
+        return _statistic(value, x, 1)
+    inverse, dims = before_spreading(value, long_dims(value))
+    pair = operands_of(ew.DIV, inverse)
+    return _statistic(pair[1], x, 1, dims) if pair and number(pair[0]) == 1 else None
+
+
+def _statistic(
+    spread: Value, x: Value, which: int, dims: tuple[int, ...] | None = None
+) -> Node | None:
+    source, dims = before_spreading(spread, long_dims(spread) if dims is None else dims)
+    node, last = source.node, (x.rank - 1,)
+    if node.op != ops.Reduce("softmax", last) or source is not node.results[which]:
+        return None
+    return node if unrounded(node.operands[0]) is x and dims == long_dims(x, without=last) else None
+
+
+def _redirected(graph: Graph, new: dict[Value, Value]) -> Graph:
+    """Users of the old statistics take the new ones, and wait for them, unless a call would wait."""
+    waiting: list[Node] = []
+    order: dict[Node, None] = {}
+
+    def is_ready(node: Node) -> bool:
+        return all(new.get(x, x).node in order for x in node.operands)
+
+    for node in graph.nodes:
+        if not is_ready(node):
+            if isinstance(node.op, ops.Call | ops.Write):
+                return graph
+            waiting.append(node)
+            continue
+        order[node] = None
+        if isinstance(node.op, ops.Attend):
+            for other in waiting:
+                if is_ready(other):
+                    order[other] = None
+            waiting = [other for other in waiting if other not in order]
+    if waiting or not new:
+        return graph
+
+    g, made = Builder(), dict[Value, Value]()
+    for node in order:
+        g.origin = node.origin
+        operands = [
+            g.reshape(made[new[x]], x.shape) if x in new else made[x] for x in node.operands
+        ]
+        name = node.results[0].name if node.results else ""
+        results = g.add_node(node.op, operands, [x.type for x in node.results], name).results
+        made.update(zip(node.results, results, strict=True))
+    inputs, outputs = (
+        tuple(made[x] if isinstance(x, Value) else x for x in xs)
+        for xs in (graph.inputs, graph.outputs)
+    )
+    return rewrite(
+        replace(graph, inputs=inputs, nodes=tuple(g.nodes), outputs=outputs), lambda *_: None
+    )
+
+
+def _sums_of_scores(graph: Graph) -> Graph:
+    """A kernel sums its tiles along one side. Across a batch, blocks add theirs with atomics."""
+    scores = scores_in(graph)
+    in_any_order = not torch.are_deterministic_algorithms_enabled()
+    across: dict[Value, tuple[Value, list[int]]] = {}  # a sum's terms, and the axes that it keeps
+
+    def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        op, x = node.op, operands[0] if operands else None
+        if isinstance(op, ops.Reduce) and op.kind == "sum" and node.operands[0] in scores:
+            assert x is not None
+            if along := [axis for axis in scores[node.operands[0]] if axis in op.axes]:
+                rest = [axis - (axis > along[-1]) for axis in op.axes if axis != along[-1]]
+                first = g.reduce("sum", x, along[-1:])
+                return [g.reduce("sum", first, rest) if rest else first]
+            if in_any_order:
+                kept = [axis for axis in range(x.rank) if axis not in op.axes]
+                shape = node.result.shape
+                total = g.scatter(
+                    g.constant(0, x.dtype, shape), [g.iota(x.shape, d) for d in kept], x, "sum"
+                )
+                across[total] = x, kept
+                return [total]
+        if op == ops.Scatter("sum"):
+            return _term_by_term(g, operands, across)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _term_by_term(
+    g: Builder, operands: tuple[Value, ...], across: dict[Value, tuple[Value, list[int]]]
+) -> list[Value] | None:
+    """A table that a bias is looked up in takes each term of the bias's gradient as it comes."""
+    base, x, *places = operands
+    while x not in across:
+        op = x.node.op
+        if isinstance(op, ops.Transpose):
+            back = [op.order.index(dim) for dim in range(x.rank)]
+            places = [g.transpose(place, back) for place in places]
+        elif isinstance(op, ops.Reshape):
+            places = [g.reshape(place, x.node.operands[0].shape) for place in places]
+        elif not (isinstance(op, ops.Convert) and x.dtype.is_floating_point):
+            return None
+        (x,) = x.node.operands
+    terms, kept = across[x]
+    mask, *indices = (g.broadcast(place, terms.shape, kept) for place in places)
+    return [g.scatter(base, indices, g.convert(terms, base.dtype), "sum", mask)]
