@@ -18,6 +18,7 @@ Binary = Callable[[KernelBuilder, Var, Var], Var]
 # Division that rounds correctly, which the GPU's quick one does not: 6 / 3 may fall short of 2.
 EXACT_DIV = ew.Elementwise("exact_div", 2, FLOATS, torch.div, cost=10)
 QUICK_EXP = ew.Elementwise("quick_exp", 1, FLOATS, torch.exp, cost=2)
+_UNFUSED_SUB = ew.Elementwise("sub_rn", 2, FLOATS, torch.sub)
 QUICK_SQRT = ew.Elementwise("quick_sqrt", 1, FLOATS, torch.sqrt)
 
 _BY_NUMERICS: dict[Numerics, dict[ew.Elementwise, ew.Elementwise]] = {
@@ -33,7 +34,10 @@ def in_mode(op: ew.Elementwise, numerics: Numerics) -> ew.Elementwise:
 
 def apply(b: KernelBuilder, op: ew.Elementwise, *args: Var) -> Var:
     """An op of the elementwise table, through a helper where it needs one."""
-    dtype = args[0].dtype
+    dtype, x = args[0].dtype, args[0]
+    if op in (ew.EXP, QUICK_EXP) and x.op == ew.SUB and x.args[0].op == ew.MUL:
+        # Fused, `a * b - max(a * b)` is a rounding error where it should be 0, and may overflow.
+        return b.apply(op, b.apply(_UNFUSED_SUB, *x.args))
     define = (_ON_FLOATS if dtype.is_floating_point else _ON_INTEGERS).get(op)
     if define is None:
         return b.apply(op, *args)

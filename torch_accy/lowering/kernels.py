@@ -32,13 +32,14 @@ def kernel_step(
     arrangement = arrange(group)
     domain, digits = arrangement.domain, arrangement.substitution()
     reads = tuple(dict.fromkeys(read.buffer for read in group.reads))
-    tracer = Tracer(tasks.places, skips_rounding=numerics != "eager")
+    tracer = Tracer(tasks.places)
     outputs = []
     for root, point, _ in group.members:
         for place, output in zip(root.places, root.trace(tracer, point), strict=True):
-            tracer.in_registers[place.buffer] = output.value
-            if place.buffer in fused.stored:
+            if place.buffer in fused.stored:  # then its readers here see what all others will
+                output = output._replace(value=tracer.rounded(output.value))
                 outputs.append((place, output))
+            tracer.in_registers[place.buffer] = output.value
     for place, output in outputs:
         slot, overwrites = tracer.slot(place.buffer), place.buffer.replaces in reads
         tracer.effects[output._replace(slot=slot, overwrites=overwrites)] = None

@@ -51,7 +51,7 @@ class Site(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, places: Mapping[Value, Place], *, skips_rounding: bool = False) -> None:
+    def __init__(self, places: Mapping[Value, Place]) -> None:
         self.instructions: list[Instruction] = []
         self.effects: dict[Effect, None] = {}
         self.products: list[Site] = []
@@ -63,7 +63,6 @@ class Tracer:
         self.in_registers: dict[Buffer, int] = {}
         self.extents: set[Size] = set()  # no index is greater than the greatest of these
         self._places = places
-        self._skips_rounding = skips_rounding
         self._numbers: dict[Instruction, int] = {}
         self._values: dict[tuple[Value, Point, Guard], int] = {}
         self._indices: dict[int, Index | None] = {}
@@ -176,6 +175,11 @@ class Tracer:
     def result(self, reduction: int, number: int, dtype: torch.dtype, axes: frozenset[Axis]) -> int:
         return self.emit(Result(number), (reduction,), dtype, axes)
 
+    def rounded(self, x: int) -> int:
+        """The value as memory would hold it, which no later conversion looks behind."""
+        op, args, dtype, _ = self.instructions[x]
+        return self.emit(ops.Convert(), args, dtype) if op == ops.Convert(soft=True) else x
+
     def converted(self, x: int, dtype: torch.dtype) -> int:
         return x if self.instructions[x].dtype == dtype else self.emit(ops.Convert(), (x,), dtype)
 
@@ -245,7 +249,7 @@ class Tracer:
 
     def _convert(self, op: ops.Convert, x: int, dtype: torch.dtype) -> int:
         given = self.instructions[x]
-        if op.soft and self._skips_rounding and given.op == op:
+        if op.soft and given.op == op:
             wide = given.args[0]
             if self.instructions[wide].dtype == dtype == torch.float32:
                 return wide

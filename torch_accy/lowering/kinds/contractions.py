@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from torch_accy.ir import elementwise as ew
+from torch_accy.kernel import helpers
 from torch_accy.kernel.builder import named, number_in
 from torch_accy.kernel.helpers import QUICK_EXP
 from torch_accy.kernel.ir import Var
@@ -62,7 +63,7 @@ class Attention(Contraction):
         higher = named(b.apply(ew.MAXIMUM, peak, along.fold("max", scores)), "higher")
         # Until a row has met a key that it keeps, its terms are exp(-inf - 0).
         shift = named(b.select(b.apply(ew.EQ, higher, -math.inf), 0, higher), "shift")
-        terms = named(b.apply(QUICK_EXP, b.sub(scores, shift)), "terms")
+        terms = named(helpers.apply(b, QUICK_EXP, b.sub(scores, shift)), "terms")
         decay = named(b.apply(QUICK_EXP, b.sub(peak, shift)), "decay")
         total = b.add(b.mul(total, decay), along.fold("sum", terms))
         weights = terms if number_in(scale) == 1 else b.mul(terms, scale)

@@ -165,7 +165,7 @@ class Softmax(Simple):
 
     def _exp(self, x: Var, peak: Var) -> Var:
         b = self.frame.b
-        return b.apply(helpers.in_mode(ew.EXP, self.frame.numerics), b.sub(x, peak))
+        return helpers.apply(b, helpers.in_mode(ew.EXP, self.frame.numerics), b.sub(x, peak))
 
 
 class Moments(Simple):

@@ -34,6 +34,7 @@ _IN_NUMPY: dict[str, Callable[..., Array]] = {
     "floor": np.floor,
     "fmod": np.fmod,
     "hypot": np.hypot,
+    "sub_rn": np.subtract,
     "log": np.log,
     "log10": np.log10,
     "log1p": np.log1p,
