@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
 
-from torch_accy.aten import calls, traced
+from torch_accy.aten import calls, redraw, strided, traced
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
 from torch_accy.aten.origins import op_name, origin_of
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
-from torch_accy.aten.storage import Storage, Tracked
-from torch_accy.errors import UnsupportedOperation
+from torch_accy.aten.storage import Buffer, Storage, Tracked
+from torch_accy.errors import UnsupportedOperation, WorkExhausted
 from torch_accy.ir import ops
+from torch_accy.ir.dtypes import short_name
 from torch_accy.ir.graph import Graph, Type, Value
 from torch_accy.ir.sizes import Size, normal
 from torch_accy.ir.symbols import leaves
@@ -30,22 +32,34 @@ _COPIES = {"aten._to_copy", "aten.copy", "aten.copy_", "prims.device_put"}
 
 
 def import_graph(
-    gm: fx.GraphModule, device: torch.device, *, strict: bool = False, names: Sequence[str] = ()
+    gm: fx.GraphModule,
+    device: torch.device,
+    *,
+    strict: bool = False,
+    names: Sequence[str] = (),
+    lacking: Container[torch.dtype] = (),
+    work_limit: float = math.inf,
 ) -> Graph:
-    """`gm` with its kernels on `device`. `names` are the user's names for its first inputs."""
-    return drop_dead(_Importer(gm, device, strict).run(names))
+    """`gm` with its kernels on `device`. `names` are the user's names for its first inputs.
+
+    Ops on a dtype that the target is `lacking` stay with ATen.
+    """
+    return drop_dead(_Importer(gm, AtenBuilder(device, work_limit), strict, lacking).run(names))
 
 
 class _Importer:
-    def __init__(self, gm: fx.GraphModule, device: torch.device, strict: bool) -> None:
-        self.gm, self.device, self.strict = gm, device, strict
-        self.g = AtenBuilder(device)
+    def __init__(
+        self, gm: fx.GraphModule, g: AtenBuilder, strict: bool, lacking: Container[torch.dtype]
+    ) -> None:
+        self.gm, self.g, self.device = gm, g, g.device
+        self.strict, self.lacking = strict, lacking
         self.host = HostScalars(self.g)
         self.storage = Storage(self.g)
         self.escaping = traced.escaping(gm.graph)
         # What each node gave: a tracked tensor, a host scalar, another object, or a list of these.
         self.env: dict[fx.Node, Any] = {}
         self.items: dict[Value, Value] = {}  # 0-d CPU tensors, as kernels see them
+        self.written: dict[Buffer, Value] = {}
 
     def run(self, names: Sequence[str]) -> Graph:
         nodes = list(self.gm.graph.nodes)
@@ -55,7 +69,10 @@ class _Importer:
                 self.env[node] = self._captured(traced.attribute(node))
             elif node.op == "call_function":
                 self.g.origin = origin_of(node, self.g.origin)
+                self._afford(node)
                 self.env[node] = self._apply(node)
+        for buffer, written in self.written.items():  # an output that is such an input is new too
+            buffer.memory = written
         outputs = [
             self.storage.in_memory(x) if isinstance(x, Tracked) else x
             for x in leaves(self._resolved(nodes[-1].args[0]))
@@ -64,8 +81,22 @@ class _Importer:
 
     # Traced values
 
+    def _obstacle(self, x: Tensor) -> str:
+        if x.dtype in self.lacking:
+            return f"the target lacks {short_name(x.dtype)}"
+        return traced.obstacle(x, self.device)
+
+    def _afford(self, node: fx.Node) -> None:
+        """Sizes are kept expanded, and there is no other way to compare them."""
+        if (terms := traced.terms_in_sizes(node)) > self.g.work_limit:
+            raise WorkExhausted(
+                f"its symbolic sizes multiply out to as many as {terms} terms, and `work_limit` is "
+                f"{self.g.work_limit}. Raise it, or make fewer dimensions dynamic.",
+                self.g.origin,
+            )
+
     def _type(self, example: object) -> Type | None:
-        if not isinstance(example, Tensor) or traced.obstacle(example, self.device):
+        if not isinstance(example, Tensor) or self._obstacle(example):
             return None
         return Type(
             example.dtype, self.host.shape(example.shape), self.host.shape(example.stride())
@@ -133,7 +164,7 @@ class _Importer:
         if target.buffer.memory is not target.value:
             return None
         x = self.g.cast(self.storage.value(source), target.type)
-        written = self.g.write(target.value, x)
+        written = self.written[target.buffer] = self.g.write(target.value, x)
         return self.storage.allocate(x, target.type, target.offset, escapes=True, memory=written)
 
     # Ops
@@ -149,6 +180,8 @@ class _Importer:
             return example if is_known else self._call(node, "host")
         if target is aten._assert_tensor_metadata.default:
             return None  # it held while tracing, and guards keep it so
+        if target is redraw.SEED:
+            return self._held(self.g.seed(), example)
         if target is aten.copy_.default and (done := self._write(*self._resolved(node.args[:2]))):
             return done
         if (number := traced.repeated_literal(node)) is not None:
@@ -173,18 +206,17 @@ class _Importer:
     def _by_rule(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
         examples = example if isinstance(example, (list, tuple)) else [example]
-        operands = (x for x in traced.tensor_operands(node) if not traced.is_host_scalar(x))
+        operands = traced.tensor_operands(node)
+        operands = [x for x in operands if x.dtype in self.lacking or not traced.is_host_scalar(x)]
         for x in (*examples, *operands):
-            if isinstance(x, Tensor) and (obstacle := traced.obstacle(x, self.device)):
+            if isinstance(x, Tensor) and (obstacle := self._obstacle(x)):
                 raise Decline(obstacle)
         if not all(self.host.is_known(self.host.expr(x)) for x, _ in self._sources(example)):
             raise LeaveToLibrary  # the size of its result depends on data
         if target is aten.as_strided.default:
             return self._as_strided(node)
         if target is aten.as_strided_scatter.default:
-            base = self._resolved(node.args[0])
-            if base.offset != 0 or base.buffer.is_foreign:
-                raise Decline("its operand may not begin its storage")
+            return self._as_strided_scatter(node)
         if (rule := find_rule(target)) is None:
             raise Decline("it has no rule")
         if node.kwargs.get("generator") is not None:
@@ -231,6 +263,12 @@ class _Importer:
         type_ = self._type(example)
         offset = self._offset(example, type_)
         return self.storage.alias(self.storage.view(buffer, type_, offset), type_, offset, buffer)
+
+    def _as_strided_scatter(self, node: fx.Node) -> Tracked:
+        type_ = self._type(example := node.meta["val"])
+        assert type_ is not None
+        result, args = (type_, self._offset(example, type_)), self._resolved(node.args)
+        return strided.as_strided_scatter(self.g, self.host, self.storage, result, *args)
 
     # Calls
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch._decomp
 import torch._guards
+import torch._prims_common
 import torch._subclasses.fake_tensor
 import torch.utils._python_dispatch
 import torch.utils._pytree
@@ -30,6 +30,7 @@ def current_cuda_stream(index: int) -> int:
 OpOverload = torch._ops.OpOverload
 core_aten_decompositions = torch._decomp.core_aten_decompositions
 get_decompositions = torch._decomp.get_decompositions
+suggest_memory_format = torch._prims_common.suggest_memory_format
 disable_current_modes = torch.utils._python_dispatch._disable_current_modes
 # Sizes are built from the functions that PyTorch uses, so that equal sizes look equal.
 FloorDiv: Any = torch.utils._sympy.functions.FloorDiv

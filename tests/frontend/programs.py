@@ -5,12 +5,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 from torch.utils._pytree import tree_leaves
 
+from tests import stages
 from tests.frontend.reference_backend import Backend
 from torch_accy.aten.decompositions import decompositions
 from torch_accy.fx_to_accy import import_graph
 from torch_accy.ir import ops
 from torch_accy.ir.verify import verify
 from torch_accy.passes import simplify
+from torch_accy.runtime.interpreter import Interpreter
 
 
 def graph_of(fn, *args, device="cpu", mode="fake", **options):
@@ -20,6 +22,17 @@ def graph_of(fn, *args, device="cpu", mode="fake", **options):
     graph = simplify(import_graph(gm, torch.device(device), **options))
     verify(graph)
     return graph
+
+
+def in_kernels(fn, *, symbolic=False, **options):
+    """`fn` in interpreted kernels, and a list that gets its plans. Nothing checks guards."""
+    plans = []
+
+    def compiler(gm):
+        plans.append(stages.make_plan(gm, **options))
+        return stages.load(plans[-1], Interpreter())
+
+    return stages.through_aot(fn, compiler, symbolic=symbolic), plans
 
 
 def compiled_like_eager(fn, *calls, dynamic=None, strict=True):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -21,16 +22,18 @@ from torch_accy.ir.builder import Arg, Builder
 from torch_accy.ir.dtypes import NARROW_FLOATS, computed_as
 from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Shape, Size, at_most, normal, product
+from torch_accy.ir.sizes import Shape, Size, at_most, hint, normal, product, symbols_of
 from torch_accy.torch_private import FloorDiv, Max, Min
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 
 
 class AtenBuilder(Builder):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, work_limit: float = math.inf) -> None:
         super().__init__()
         self.device = device
+        self.work_limit = work_limit  # for one rule, in the nodes or terms that it makes
+        self.hints: dict[sympy.Symbol, int] = {}
         self.results: Sequence[Type | None] = ()  # as traced, for the op that is being imported
         self._seed: Value | None = None
         self._draws = itertools.count()
@@ -88,20 +91,47 @@ class AtenBuilder(Builder):
     # Shapes
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
-        """Broadcasts as PyTorch does. It may know two sizes to be equal that look different."""
+        """Broadcasts as PyTorch does."""
         if x.rank > len(shape):
             x = self.reshape(x, x.shape[x.rank - len(shape) :])
-        for dim, size in enumerate(shape[len(shape) - x.rank :]):
-            if x.shape[dim] not in (1, size):
+        return self.spread(x, shape, range(len(shape) - x.rank, len(shape)))
+
+    def spread(self, x: Value, shape: Sequence[Size], dims: Sequence[int]) -> Value:
+        """A broadcast in which sizes may look different, as PyTorch has guarded them to fit.
+
+        A size that was not 1 while tracing is guarded to equal its counterpart. One that was 1 is
+        guarded either to stay 1 or to equal it.
+        """
+        for dim, size in enumerate(shape[d] for d in dims):
+            own = x.shape[dim]
+            if own in (1, size):
+                continue
+            if not self._was_one(own):
                 x = self.slice(x, dim, 0, size)
-        return self.broadcast(x, shape)
+            elif size == 1 or not self._was_one(size):
+                x = self.slice(x, dim, 0, 1)
+            else:
+                indices = [self.iota(resized(x.shape, dim, size), d) for d in range(x.rank)]
+                indices[dim] = self.mul(indices[dim], smaller(own - 1, 1))
+                x = self.gather(x, indices)
+        return self.broadcast(x, shape, dims)
+
+    def _was_one(self, size: Size) -> bool:
+        return symbols_of([size]) <= self.hints.keys() and hint(size, self.hints) == 1
+
+    def _common_size(self, a: Size, b: Size) -> Size:
+        if a == b or 1 in (a, b):
+            return b if a == 1 else a
+        if self._was_one(a) and self._was_one(b):  # on a later call either may be 0, or long
+            return normal(larger(a, b) * smaller(smaller(a, b), 1))
+        return b if self._was_one(a) else a
 
     def aligned(self, *values: Value) -> list[Value]:
         """The values, broadcast against each other."""
         if all(x.shape == values[0].shape for x in values):
             return list(values)
         columns = itertools.zip_longest(*(reversed(x.shape) for x in values), fillvalue=1)
-        shape = [next((size for size in sizes if size != 1), 1) for sizes in columns][::-1]
+        shape = [functools.reduce(self._common_size, sizes) for sizes in columns][::-1]
         return [self.expand(x, shape) for x in values]
 
     def along(self, x: Value, dim: int, rank: int) -> Value:
@@ -158,6 +188,10 @@ class AtenBuilder(Builder):
 
     def draw(self, shape: Sequence[Size]) -> Value:
         """32 random bits for each element, independent of every other draw."""
+        return self.random(self.seed(), next(self._draws), shape)
+
+    def seed(self) -> Value:
+        """The graph's one seed, drawn from PyTorch's generator."""
         if self._seed is None:
             args: tuple[Any, ...] = (-(2**63), 2**63 - 1, [])
             kwargs = {"dtype": torch.int64, "device": self.device}
@@ -165,7 +199,7 @@ class AtenBuilder(Builder):
                 aten.randint.low, "aten.randint", "library", args, kwargs, ((),), effect="ordered"
             )
             self._seed = self.add_node(call, (), [Type(torch.int64, (), ())], "seed").result
-        return self.random(self._seed, next(self._draws), shape)
+        return self._seed
 
 
 def is_rounding(a: torch.dtype, b: torch.dtype) -> bool:

@@ -28,7 +28,7 @@ _LIBRARY = _names(
     "flex_attention* _native_multi_head_attention _transformer_encoder_layer_fwd",
     "_cudnn_rnn* mkldnn_rnn_layer* _thnn_fused_*_cell*",
     # Sorting, and ops whose result's size depends on data
-    "sort topk kthvalue median nanmedian mode searchsorted bucketize randperm multinomial",
+    "sort topk kthvalue median nanmedian mode randperm multinomial",
     "nonzero* masked_select *unique* bincount histc repeat_interleave",
     # Linear algebra and FFT
     "linalg_* _linalg_* cholesky* triangular_solve lu_unpack geqrf ormqr _fft_*",

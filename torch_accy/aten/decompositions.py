@@ -8,22 +8,27 @@ without a rule take PyTorch's decomposition, where that is exact and leads to op
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_accy.aten import calls
+from torch_accy.aten import calls, strided
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.torch_private import core_aten_decompositions, get_decompositions
+from torch_accy.torch_private import (
+    core_aten_decompositions,
+    get_decompositions,
+    suggest_memory_format,
+)
 
 # Beyond those of core ATen.
 _ALSO = """
     elu hardtanh leaky_relu rrelu_with_noise_backward ldexp dist
-    narrow_copy as_strided_copy tril_indices triu_indices grid_sampler_2d
+    narrow_copy as_strided_copy tril_indices triu_indices
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
@@ -41,6 +46,9 @@ _NOT_LIBRARY = {"aten.linalg_cross"}
 def decompositions() -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _ALSO.split() if hasattr(aten, name)]
     offered = {**core_aten_decompositions(), **get_decompositions(extra)}
+    for mode, rank in itertools.product(("reflection", "replication"), (2, 3)):
+        pad = getattr(aten, f"{mode}_pad{rank}d").default
+        offered[pad] = _in_eagers_layout(offered[pad], rank + 2)
     return {op: decomposition for op, decomposition in offered.items() if _is_taken(op)} | {
         aten._softmax.default: _softmax,
         aten._softmax_backward_data.default: _softmax_backward,
@@ -52,9 +60,19 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _is_taken(op: object) -> bool:
-    if find_rule(op) is not None:
+    if find_rule(op) is not None or op in strided.OPS:
         return op_name(op) in _FOR_THE_PARTITIONER
     return calls.kind_of(op) != "library" or op_name(op) in _NOT_LIBRARY
+
+
+def _in_eagers_layout(pad: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
+    """On the CPU a padded batch stays channels-last, which torch 2.11's decomposition forgets."""
+
+    def padded(x: Tensor, sizes: Any) -> Tensor:
+        y, is_kept = pad(x, sizes), x.device.type == "cpu" and x.dim() == rank
+        return y.contiguous(memory_format=suggest_memory_format(x)) if is_kept else y
+
+    return padded
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -15,9 +15,8 @@ from typing import Any, Literal
 import sympy
 import torch
 
-from torch_accy.aten.builder import floor_div
+from torch_accy.aten.builder import AtenBuilder, floor_div
 from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
 from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Shape, Size, normal, symbols_of
 
@@ -51,8 +50,8 @@ def expect(found: object, promised: object) -> None:
 class HostScalars:
     """The symbols of one graph: which have a value so far, and what they were while tracing."""
 
-    def __init__(self, g: Builder) -> None:
-        self.hints: dict[sympy.Symbol, int] = {}
+    def __init__(self, g: AtenBuilder) -> None:
+        self.hints = g.hints
         self.bound: set[sympy.Symbol] = set()
         self._g = g
         self._renamed: list[tuple[sympy.Expr, sympy.Symbol]] = []

@@ -34,7 +34,7 @@ def expand(g: AtenBuilder, x: Value, *_: object, **__: object) -> Value:
 
 @rule(prims.broadcast_in_dim)
 def broadcast_in_dim(g: AtenBuilder, x: Value, shape: object, dims: Sequence[int]) -> Value:
-    return g.broadcast(x, g.result.shape, dims)
+    return g.spread(x, g.result.shape, dims)
 
 
 @rule(aten.permute, aten.permute_copy)

@@ -74,6 +74,8 @@ _register(
     }
     | {"special_erfcx": ew.ERFCX, "i0 special_modified_bessel_i0": ew.BESSEL_I0}
     | {"special_i1 special_modified_bessel_i1": ew.BESSEL_I1}
+    | {f"special_bessel_{op.name}": op for op in (ew.J0, ew.J1, ew.Y0, ew.Y1)}
+    | {"special_ndtri": ew.NORMAL_QUANTILE}
     | {"bitwise_not": ew.NOT, "bitwise_and": ew.AND, "bitwise_or": ew.OR, "bitwise_xor": ew.XOR}
 )
 _register({"fmod": ew.FMOD, "remainder": ew.REMAINDER, "copysign": ew.COPYSIGN}, exact=True)
@@ -312,8 +314,8 @@ def shift_right(g: AtenBuilder, x: Value, by: Value) -> Value:
 @rule(aten.where.self)
 def where(g: AtenBuilder, condition: Value, x: Arg, y: Arg) -> Value:
     condition = g.expand(g.convert(condition, torch.bool), g.result.shape)
-    x, y = g.cast(x, g.result), g.cast(y, g.result)
-    return g.select(condition, x, y)
+    # Widened, or the chosen term alone would be rounded, and no longer cancel against others.
+    return g.select(condition, *(g.widen(g.cast(branch, g.result)) for branch in (x, y)))
 
 
 @rule(aten.masked_fill)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -44,6 +44,7 @@ class Sliding:
     before: Size  # how far the first window starts before the first element
     dilation: Size = 1
     after: Size = 0  # how much padding behind the last element counts in an average
+    exact: bool = True  # if not, `read_back` may also give a window that ends short of the element
 
     def read(self, g: AtenBuilder, x: Value, dim: int, fill: Arg) -> Value:
         """`x` with a window's number along `dim`, and the place within it as a last dimension."""
@@ -65,7 +66,7 @@ class Sliding:
         found = Sliding(length, self.size, most, 1, before, self.stride).read(
             g, g.reshape(repeated, resized(y.shape, dim, length)), dim, fill
         )
-        if quotient(span, self.stride) is not None:
+        if not self.exact or quotient(span, self.stride) is not None:
             return found
         phase = g.apply(ew.FMOD, g.add(g.iota(found.shape, dim), self.before), self.stride)
         distance = g.add(phase, g.mul(g.sub(most - 1, g.iota(found.shape, y.rank)), self.stride))
@@ -142,10 +143,12 @@ def _read(g: AtenBuilder, x: Value, windows: Windows, fill: Arg, *, back: bool =
     return x
 
 
-def _combine(g: AtenBuilder, kind: Literal["sum", "max", "min"], x: Value, rank: int) -> Value:
+def combine_windows(
+    g: AtenBuilder, kind: Literal["sum", "max", "min"], x: Value, rank: int
+) -> Value:
     axes, shape = range(x.rank - rank, x.rank), x.shape[:-rank]
     size = product(x.shape[-rank:])
-    if type(size) is not int or size > _UNROLLED:
+    if type(size) is not int or size > min(_UNROLLED, g.work_limit):
         return g.reshape(g.fold(kind, x, axes), shape)
     taps = []
     for place in itertools.product(*map(range, x.shape[-rank:])):
@@ -178,9 +181,9 @@ def max_pool(layout: Any, rank: int, g: AtenBuilder, x: Value, *args: Any) -> tu
     x, nowhere = comparable(g, x), identity("min", position.dtype)
     values = _read(g, x, windows, identity("max", x.dtype))
     places = _read(g, position, windows, nowhere)
-    peak = _combine(g, "max", values, rank)
+    peak = combine_windows(g, "max", values, rank)
     keys = g.select(g.apply(ew.EQ, values, _against_windows(g, peak, values)), places, nowhere)
-    best = _combine(g, "min", g.select(g.isnan(values), g.apply(ew.NOT, places), keys), rank)
+    best = combine_windows(g, "min", g.select(g.isnan(values), g.apply(ew.NOT, places), keys), rank)
     return peak, g.apply(ew.MAXIMUM, best, g.apply(ew.NOT, best))
 
 
@@ -189,10 +192,12 @@ def max_pool_backward(
 ) -> Value:
     *parameters, chosen = args
     windows, position = layout(rank, x, grad.shape, *parameters), _positions(g, x, rank)
+    # A window that does not span an element has not chosen it, so it needs no mask of its own.
+    windows = [replace(w, exact=False) if isinstance(w, Sliding) else w for w in windows]
     chosen = _read(g, g.convert(chosen, position.dtype), windows, -1, back=True)
     is_chosen = g.apply(ew.EQ, chosen, _against_windows(g, position, chosen))
     shares = g.select(is_chosen, _read(g, g.widen(grad), windows, 0, back=True), 0)
-    return _combine(g, "sum", shares, rank)
+    return combine_windows(g, "sum", shares, rank)
 
 
 # Average
@@ -213,7 +218,7 @@ def _per_element(g: AtenBuilder, y: Value, windows: Windows, options: Sequence[A
 
 def average_pool(layout: Any, rank: int, g: AtenBuilder, x: Value, *args: Any) -> Value:
     windows = layout(rank, x, g.result.shape, *args[:3])
-    total = _combine(g, "sum", _read(g, g.widen(x), windows, 0), rank)
+    total = combine_windows(g, "sum", _read(g, g.widen(x), windows, 0), rank)
     return _per_element(g, total, windows, args[4:])
 
 
@@ -222,7 +227,7 @@ def average_pool_backward(
 ) -> Value:
     windows = layout(rank, x, grad.shape, *args[:3])
     shares = _per_element(g, g.widen(grad), windows, args[4:])
-    return _combine(g, "sum", _read(g, shares, windows, 0, back=True), rank)
+    return combine_windows(g, "sum", _read(g, shares, windows, 0, back=True), rank)
 
 
 for _name, _layout, _forward, _backward in (

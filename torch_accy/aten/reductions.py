@@ -119,6 +119,44 @@ def distances_within(g: AtenBuilder, x: Value, order: float = 2.0) -> Value:
     return vector_norm(g, g.sub(a, b), order, -1)
 
 
+@rule(aten._cdist_backward)
+def distances_backward(
+    g: AtenBuilder, grad: Value, x: Value, y: Value, order: float, distance: Value
+) -> Value:
+    if order == 0 or grad.numel == 0:
+        return g.cast(0, g.result)
+    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
+    gap = g.sub(rows, g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:])))
+    size, distance = g.apply(ew.ABS, gap), g.along(g.widen(distance), 0, distance.rank + 1)
+    if order == 2:
+        slope = g.div(gap, distance)
+    elif order == math.inf:
+        slope = g.apply(ew.COPYSIGN, g.convert(g.apply(ew.EQ, size, distance), gap.dtype), gap)
+    else:
+        ratio = g.apply(ew.POW, g.div(size, distance), order - 1) if order != 1 else 1
+        slope = g.apply(ew.COPYSIGN, ratio, gap)
+    slope = g.select(g.any_of(g.apply(ew.EQ, gap, 0), g.apply(ew.EQ, distance, 0)), 0, slope)
+    terms = g.mul(slope, g.along(g.widen(grad), 0, grad.rank + 1))
+    return g.fold("sum", terms, [terms.rank - 2])
+
+
+@rule(aten._pdist_backward)
+def distances_within_backward(
+    g: AtenBuilder, grad: Value, x: Value, order: float, distance: Value
+) -> Value:
+    """As between `x` and itself, with each pair's numbers on both sides of the diagonal."""
+    if grad.numel == 0:
+        return g.cast(0, g.result)
+    n = x.shape[0]
+    i, j = g.iota([n, n], 0), g.iota([n, n], 1)
+    low, high = g.apply(ew.MINIMUM, i, j), g.apply(ew.MAXIMUM, i, j)
+    before = g.apply(ew.SHIFT_RIGHT, g.mul(low, g.sub(2 * n - 3, low)), 1)
+    is_pair = g.apply(ew.NE, i, j)
+    pair = g.select(is_pair, g.add(before, g.sub(high, 1)), 0)
+    grad, distance = (g.select(is_pair, g.gather(v, [pair]), 0) for v in (grad, distance))
+    return distances_backward(g, grad, x, x, order, distance)
+
+
 def comparable(g: AtenBuilder, x: Value) -> Value:
     """`x` as numbers that are in the order that eager sees."""
     return g.convert(x, torch.int8) if x.dtype == torch.bool else g.widen(x, exact=True)
@@ -149,6 +187,8 @@ rule(aten.argmin)(lambda *args: extreme_and_position("min", *args)[1])
 
 def _scan(kind: str, g: AtenBuilder, x: Value, dim: int, **_: object) -> Value:
     kind, x = _accumulated(g, kind, x)
+    if kind == "logaddexp" and g.device.type == "cpu":  # as ATen does there, and not on a GPU
+        return g.convert(g.scan(kind, g.convert(x, torch.float64), dim % x.rank), x.dtype)
     return g.scan(kind, x, dim % x.rank)
 
 

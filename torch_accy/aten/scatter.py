@@ -17,12 +17,14 @@ from torch_accy.ir import ops
 from torch_accy.ir.builder import Arg
 from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, at_most, dense_strides
+from torch_accy.ir.sizes import Size, hint, product
 
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
+_KINDS |= {"prod": "prod", "multiply": "prod"}
+_FEW_FACTORS, _SMALL_PRODUCT = 32, 2**22  # for each element, and in all
 
 
-def _put(
+def put_at(
     g: AtenBuilder,
     base: Value,
     indices: Sequence[Value],
@@ -33,9 +35,9 @@ def _put(
     """A scatter in any dtype. One that combines goes through a dtype that has the atomic."""
     if updates.numel == 0:
         return base
-    is_uniform = isinstance(updates.node.op, ops.Constant)
-    has_order = kind is None or (kind == "sum" and base.dtype.is_floating_point)
-    if has_order and not is_uniform and torch.are_deterministic_algorithms_enabled():
+    overwrites = kind is None and not isinstance(updates.node.op, ops.Constant)
+    has_order = overwrites or (kind == "sum" and base.dtype.is_floating_point)
+    if has_order and torch.are_deterministic_algorithms_enabled():
         raise LeaveToLibrary
     if kind is None or base.dtype in ops.atomic_dtypes(kind):
         return g.scatter(base, indices, updates, kind, mask)
@@ -66,24 +68,40 @@ def _reduce_into(
     base: Value,
     indices: Sequence[Value],
     updates: Value,
+    dim: int,
     reduce: str | None,
     include_self: bool = True,
 ) -> Value:
     if reduce is None:
-        return _put(g, base, indices, updates, None)
-    if (kind := _KINDS.get(reduce)) is None:
-        raise Decline("no atomic multiplies")
+        return put_at(g, base, indices, updates, None)
+    kind = _KINDS[reduce]
     if not include_self:
         neutral = g.constant(identity(kind, base.dtype), base.dtype, updates.shape)
-        base = _put(g, base, indices, neutral, None)
-    total = _put(g, base, indices, updates, kind)
+        base = put_at(g, base, indices, neutral, None)
+    if kind == "prod":
+        return _multiply_into(g, base, dim, indices[dim], updates)
+    total = put_at(g, base, indices, updates, kind)
     if reduce != "mean":
         return total
     before = g.constant(include_self, torch.int32, base.shape)
-    counts = _put(g, before, indices, g.constant(1, torch.int32, updates.shape), "sum")
+    counts = put_at(g, before, indices, g.constant(1, torch.int32, updates.shape), "sum")
     total = g.widen(total)
     divide = ew.DIV if total.dtype.is_floating_point else ew.FLOOR_DIVIDE
     return g.apply(divide, total, g.convert(g.apply(ew.MAXIMUM, counts, 1), total.dtype))
+
+
+def _multiply_into(g: AtenBuilder, base: Value, dim: int, index: Value, updates: Value) -> Value:
+    """No atomic multiplies, so each element looks through every update of its line."""
+    shape = (*resized(updates.shape, dim, base.shape[dim]), updates.shape[dim])
+    if hint(shape[-1], g.hints) > _FEW_FACTORS and hint(product(shape), g.hints) > _SMALL_PRODUCT:
+        raise Decline("no atomic multiplies, and it has too many updates to look through")
+    dims = resized(range(base.rank), dim, base.rank)
+    checked = g.broadcast(g.gather(g.iota([base.shape[dim]], 0), [index]), shape, dims)
+    factors = g.broadcast(g.widen(updates), shape, dims)
+    factors = g.select(g.apply(ew.EQ, checked, g.iota(shape, dim)), factors, 1)
+    total = g.fold("min" if base.dtype == torch.bool else "prod", factors, [base.rank])
+    ones = g.constant(1, total.dtype, base.shape)
+    return mul(g, g.widen(base), g.pad(g.reshape(total, shape[:-1]), [0] * base.rank, ones))
 
 
 # Along one dimension, with an index for each element
@@ -110,7 +128,7 @@ def scatter(
     updates = g.cast(source, Type(base.dtype, index.shape))
     if index.shape == resized(base.shape, dim, 1) and reduce in (None, "add"):
         return _one_to_a_row(g, base, dim, index, updates, accumulate=reduce is not None)
-    return _reduce_into(g, base, along_one_dim(g, index, dim), updates, reduce, include_self)
+    return _reduce_into(g, base, along_one_dim(g, index, dim), updates, dim, reduce, include_self)
 
 
 rule(aten.scatter_reduce)(scatter)
@@ -144,7 +162,7 @@ def index_reduce(
     base = at_least_1d(g, base)
     indices = rows_at(g, base.shape, dim % base.rank, at_least_1d(g, index))
     updates = g.reshape(source, indices[0].shape)
-    return _reduce_into(g, base, indices, updates, reduce, include_self)
+    return _reduce_into(g, base, indices, updates, dim % base.rank, reduce, include_self)
 
 
 rule(aten.index_copy)(functools.partial(index_reduce, reduce=None))
@@ -168,14 +186,14 @@ def embedding_backward(
     table = g.constant(0, grad.dtype, g.result.shape)
     if by_frequency and index.numel != 0:
         ones = g.constant(1, torch.int32, index.shape)
-        counts = _put(g, g.constant(0, torch.int32, [rows]), [index], ones, "sum")
+        counts = put_at(g, g.constant(0, torch.int32, [rows]), [index], ones, "sum")
         grad = g.div(grad, g.along(g.convert(g.gather(counts, [index]), grad.dtype), 0, 2))
     in_order = table.dtype != g.result.dtype or torch.are_deterministic_algorithms_enabled()
     if in_order and index.numel != 0:
         return sum_by_index(g, index, grad, g.result, padding)
     indices = rows_at(g, table.shape, 0, index)
     mask = None if padding == -1 else g.apply(ew.NE, indices[0], padding)
-    return _put(g, table, indices, grad, "sum", mask)
+    return put_at(g, table, indices, grad, "sum", mask)
 
 
 # Several dimensions at once
@@ -202,7 +220,7 @@ def index_put(
             return g.select(g.along(first, dim, base.rank), values, base)
     indices = advanced_indices(g, base.shape, given)
     updates = g.expand(values, indices[0].shape)
-    return _put(g, base, indices, updates, "sum" if accumulate else None)
+    return put_at(g, base, indices, updates, "sum" if accumulate else None)
 
 
 @rule(aten.put)
@@ -225,30 +243,12 @@ def masked_scatter(g: AtenBuilder, base: Value, mask: Value, source: Value) -> V
     return g.select(mask, g.gather(g.reshape(source, [source.numel]), [at]), base)
 
 
-@rule(aten.as_strided_scatter)
-def as_strided_scatter(
-    g: AtenBuilder,
-    base: Value,
-    part: Value,
-    sizes: Sequence[Size],
-    strides: Sequence[Size],
-    offset: Size = None,
-) -> Value:
-    """The importer has seen to it that `base` begins its storage."""
-    if part.numel == 0:
-        return base
-    layout = g.result.strides or ()
-    long = [dim for dim, size in enumerate(base.shape) if size != 1]
-    order = sorted(long, key=lambda dim: sum(at_most(layout[dim], layout[d]) for d in long))
-    order += [dim for dim in range(base.rank) if dim not in long]
-    if any(dense_strides(base.shape, order)[dim] != layout[dim] for dim in long):
-        raise Decline("its operand has gaps")
-    last = sum((n - 1) * step for n, step in zip(sizes, strides, strict=True)) + (offset or 0)
-    if not at_most(last + 1, base.numel):
-        raise Decline("it may write outside its operand")
-    at = g.constant(offset or 0, torch.int64, part.shape)
-    for dim, step in enumerate(strides):
-        at = g.add(at, g.mul(g.iota(part.shape, dim), step))
-    in_order = g.transpose(base, order)
-    flat = g.scatter(g.reshape(in_order, [base.numel]), [at], g.convert(part, base.dtype))
-    return g.transpose(g.reshape(flat, in_order.shape), [order.index(d) for d in range(base.rank)])
+@rule(aten.masked_scatter_backward)
+def masked_scatter_backward(g: AtenBuilder, grad: Value, mask: Value, _: object) -> Value:
+    shape = g.result.shape
+    mask = g.reshape(g.convert(g.expand(mask, grad.shape), torch.bool), [grad.numel])
+    at = g.sub(g.scan("sum", g.convert(mask, torch.int64), 0), 1)
+    zeros, updates = g.constant(0, grad.dtype, [product(shape)]), g.reshape(grad, mask.shape)
+    return g.reshape(
+        g.scatter(zeros, [at], updates, None, mask) if grad.numel != 0 else zeros, shape
+    )

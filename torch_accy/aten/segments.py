@@ -1,13 +1,16 @@
-"""Sums rows that share an index by sorting them, with no atomics and no wide copy of the result."""
+"""Searches in sorted values, and sums over the runs that they find, which need no atomics."""
 
 from __future__ import annotations
 
 import torch
 
-from torch_accy.aten.builder import AtenBuilder
-from torch_accy.aten.registry import aten
+from torch_accy.aten.builder import AtenBuilder, common_dtype
+from torch_accy.aten.indexing import along_one_dim
+from torch_accy.aten.reductions import comparable
+from torch_accy.aten.registry import aten, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
+from torch_accy.ir.builder import Arg
 from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.sizes import Size, dense_strides
 
@@ -18,11 +21,15 @@ def sum_by_index(g: AtenBuilder, index: Value, x: Value, result: Type, left_out:
     """`result[i]` is the sum, in order, of the rows of `x` whose index is `i`; 0 for `left_out`."""
     ordered, order = _sorted(g, index)
     rows = result.shape[0]
-    bounds = _count_below(g, ordered, g.iota([rows + 1], 0))
+    bounds = search(g, ordered, g.iota([rows + 1], 0))
     starts, stops = g.slice(bounds, 0, 0, rows), g.slice(bounds, 0, 1, rows)
     if left_out != -1:
         stops = g.select(g.apply(ew.EQ, g.iota([rows], 0), left_out), starts, stops)
     x = g.gather(x, [g.broadcast(order, x.shape, [0]), g.iota(x.shape, 1)])
+    return segment_sum(g, x, starts, stops, result)
+
+
+def segment_sum(g: AtenBuilder, x: Value, starts: Value, stops: Value, result: Type) -> Value:
     return g.add_node(
         ops.SegmentSum(), (x, starts, stops), [Type(result.dtype, result.shape)]
     ).result
@@ -39,12 +46,41 @@ def _sorted(g: AtenBuilder, index: Value) -> tuple[Value, ...]:
     return g.add_node(call, [stored], [stored.type] * 2).results
 
 
-def _count_below(g: AtenBuilder, ordered: Value, limits: Value) -> Value:
-    """A binary search, one bit of the answer at a time."""
-    length, count = ordered.numel, g.constant(0, torch.int64, limits.shape)
-    for bit in reversed(range(length.bit_length() if type(length) is int else _BITS_IN_A_COUNT)):
-        more = g.add(count, 1 << bit)
-        last = g.gather(ordered, [g.sub(g.apply(ew.MINIMUM, more, length), 1)])
-        holds = g.all_of(g.apply(ew.LE, more, length), g.apply(ew.LT, last, limits))
-        count = g.select(holds, more, count)
-    return count
+def search(g: AtenBuilder, ordered: Value, limits: Value, *, right: bool = False) -> Value:
+    """How many of each row are below a limit, or with `right` not above it.
+
+    It takes the steps of ATen's bisection, and so agrees with it where a row is not sorted.
+    """
+    length = ordered.shape[-1]
+    low, high = (g.constant(n, torch.int64, limits.shape) for n in (0, length))
+    leading = [g.iota(limits.shape, dim) for dim in range(ordered.rank - 1)]
+    for _ in range(length.bit_length() if type(length) is int else _BITS_IN_A_COUNT):
+        middle = g.apply(ew.SHIFT_RIGHT, g.add(low, high), 1)
+        found = g.gather(ordered, [*leading, g.apply(ew.MINIMUM, middle, length - 1)])
+        is_past = g.apply(ew.GT if right else ew.GE, found, limits)
+        is_past = g.any_of(is_past, g.apply(ew.EQ, low, high))
+        low, high = g.select(is_past, low, g.add(middle, 1)), g.select(is_past, middle, high)
+    return low
+
+
+@rule(aten.searchsorted)
+def searchsorted(
+    g: AtenBuilder,
+    ordered: Value,
+    x: Arg,
+    *,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+    **_: object,
+) -> Value:
+    dtype = common_dtype(ordered, x)
+    if sorter is not None and sorter.numel != 0:
+        ordered = g.gather(ordered, along_one_dim(g, sorter, sorter.rank - 1))
+    ordered, x = (comparable(g, g.promote(y, dtype, exact=True)) for y in (ordered, x))
+    return search(g, ordered, x, right=right or side == "right")
+
+
+@rule(aten.bucketize)
+def bucketize(g: AtenBuilder, x: Arg, edges: Value, *, right: bool = False, **_: object) -> Value:
+    return searchsorted(g, edges, x, right=right)

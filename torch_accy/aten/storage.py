@@ -28,12 +28,7 @@ class Buffer:
     escapes: bool  # can the caller, or a call that mutates, reach it?
     memory: Value | None = None  # a computed buffer is stored when it is first needed
     version: int = 0  # how often a call may have mutated what it was computed from
-
-    @property
-    def is_foreign(self) -> bool:
-        """Is it in a storage whose start is known only when the graph runs?"""
-        op = self.memory and self.memory.node.op
-        return op.aliases if isinstance(op, ops.Call) else isinstance(op, (ops.Input, ops.Write))
+    is_foreign: bool = False  # is its place in its storage known only when the graph runs?
 
 
 @dataclass(eq=False)
@@ -64,6 +59,9 @@ class Storage:
         memory: Value | None = None,
     ) -> Tracked:
         buffer = Buffer(value, type_, offset, self._g.origin, escapes, memory)
+        op = memory and memory.node.op
+        is_given = isinstance(op, (ops.Input, ops.Write, ops.Captured))
+        buffer.is_foreign = op.aliases if isinstance(op, ops.Call) else is_given
         self._recent.append(buffer)
         return self.alias(value, type_, offset, buffer)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch_accy.aten.host import SCALARS, Path
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten
 from torch_accy.ir.dtypes import STORED
+from torch_accy.ir.sizes import most_terms
 from torch_accy.ir.symbols import leaves
 from torch_accy.torch_private import disable_current_modes
 
@@ -46,6 +48,13 @@ def obstacle(x: Tensor, device: torch.device) -> str:
     if x.dtype not in STORED:
         return f"kernels do not handle {x.dtype}"
     return "a tensor is lazily negated" if x.is_neg() else ""
+
+
+def terms_in_sizes(node: fx.Node) -> int:
+    """A bound on the terms in the number of elements of any result, once that is expanded."""
+    shapes = (x.shape for x in leaves(node.meta.get("val")) if isinstance(x, Tensor))
+    symbolic = ([n.node.expr for n in shape if isinstance(n, torch.SymInt)] for shape in shapes)
+    return max((math.prod(map(most_terms, sizes)) for sizes in symbolic), default=1)
 
 
 def is_host_scalar(x: object) -> bool:

@@ -98,5 +98,10 @@ ERFINV = Elementwise("erfinv", 1, FLOATS, torch.erfinv, cost=30)
 LGAMMA = Elementwise("lgamma", 1, FLOATS, torch.lgamma, cost=120)
 BESSEL_I0 = Elementwise("cyl_bessel_i0", 1, FLOATS, torch.special.i0, cost=45)
 BESSEL_I1 = Elementwise("cyl_bessel_i1", 1, FLOATS, torch.special.i1, cost=45)
+J0 = Elementwise("j0", 1, FLOATS, torch.special.bessel_j0, cost=60)
+J1 = Elementwise("j1", 1, FLOATS, torch.special.bessel_j1, cost=60)
+Y0 = Elementwise("y0", 1, FLOATS, torch.special.bessel_y0, cost=90)
+Y1 = Elementwise("y1", 1, FLOATS, torch.special.bessel_y1, cost=90)
+NORMAL_QUANTILE = Elementwise("normcdfinv", 1, FLOATS, torch.special.ndtri, cost=45)
 
 COMBINES = {"sum": ADD, "prod": MUL, "max": MAXIMUM, "min": MINIMUM}

@@ -33,6 +33,16 @@ def _expanded(size: Size) -> Size:
     return int(expanded) if expanded.is_Integer else expanded
 
 
+def most_terms(size: Size) -> int:
+    """A bound on the terms of `normal(size)`, which grow exponentially with its factors."""
+    if type(size) is int:
+        return 1
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        return math.comb(most_terms(size.base) + int(size.exp) - 1, int(size.exp))
+    parts = [most_terms(arg) for arg in size.args]
+    return sum(parts) if size.is_Add else math.prod(parts)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return normal(math.prod(sizes))
 

@@ -1,0 +1,105 @@
+"""The ops that address a tensor's storage, and so may reach beyond the tensor's own elements.
+
+Nothing guards where an input lies in its storage, or how long that is, so the host reads both on
+each call. The offsets within a buffer that the graph computes are those that were traced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_accy.aten.builder import AtenBuilder
+from torch_accy.aten.host import HostScalars, Read
+from torch_accy.aten.registry import Decline, aten
+from torch_accy.aten.storage import Buffer, Storage, Tracked
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Type, Value
+from torch_accy.ir.sizes import Size, at_most, dense_strides, normal
+
+# The importer handles these itself, as a rule sees values and not storage.
+OPS = (aten.as_strided.default, aten.as_strided_scatter.default)
+
+
+def whole_storage(x: Tensor) -> tuple[Tensor, int]:
+    """Every element of the tensor's storage, and where the tensor begins among them."""
+    length = x.untyped_storage().nbytes() // x.element_size()
+    return x.as_strided([length], [1], 0), int(x.storage_offset())
+
+
+def as_strided_scatter(
+    g: AtenBuilder,
+    host: HostScalars,
+    storage: Storage,
+    result: tuple[Type, Size],
+    base: Tracked,
+    part: Tracked,
+    sizes: object,
+    strides: Sequence[Size],
+    offset: Size = None,
+) -> Tracked:
+    """As in ATen, the result lies in a copy of the base's whole storage, where the base lay."""
+    (type_, traced_offset), buffer = result, base.buffer
+    updates = g.convert(storage.value(part), type_.dtype)
+    if buffer.is_foreign:
+        length, start = (host.fresh(integer=True, nonnegative=True) for _ in range(2))
+        binds = ((length, Read((0,), "size", (0,))), (start, Read((1,))))
+        host.bound.update((length, start))
+        line = Type(type_.dtype, (length,), (1,))
+        flat = _host_view(g, whole_storage, storage.in_memory(base), (), line, (0,), binds)
+        first = start if offset is None else offset
+    else:
+        flat = _in_storage_order(g, storage, buffer)
+        start = normal(base.offset - buffer.offset)
+        first = start if offset is None else normal(offset - buffer.offset)
+        end = first + _span(updates.shape, strides)
+        if updates.numel != 0 and (at_most(first, -1) or at_most(flat.numel + 1, end)):
+            raise Decline("it writes outside its operand")
+    if updates.numel != 0:
+        at = g.constant(first, torch.int64, updates.shape)
+        for dim, step in enumerate(strides):
+            at = g.add(at, g.mul(g.iota(updates.shape, dim), step))
+        flat = g.scatter(flat, [at], updates)
+    copy = storage.allocate(flat, Type(flat.dtype, flat.shape, (1,)), buffer.offset, escapes=True)
+    if not buffer.is_foreign and traced_offset == base.offset:  # tracing may lose the offset
+        x = storage.view(copy.buffer, type_, base.offset)
+        return storage.alias(x, type_, base.offset, copy.buffer)
+    layout = (type_.shape, type_.strides, start)
+    x = _host_view(g, aten.as_strided.default, storage.in_memory(copy), layout, type_)
+    return storage.allocate(x, type_, traced_offset, escapes=True, memory=x)
+
+
+def _host_view(
+    g: AtenBuilder,
+    target: Callable[..., Any],
+    x: Value,
+    args: Sequence[Any],
+    type_: Type,
+    path: tuple[int, ...] = (),
+    binds: tuple[Any, ...] = (),
+) -> Value:
+    arguments = (ops.Operand(0), *args)
+    call = ops.Call(target, "aten.as_strided", "host", arguments, {}, (path,), binds, aliases=True)
+    return g.add_node(call, [x], [type_]).result
+
+
+def _span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    if 0 in shape:
+        return 0
+    return normal(1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+
+
+def _in_storage_order(g: AtenBuilder, storage: Storage, buffer: Buffer) -> Value:
+    """A computed buffer in one dimension. It need not be stored for that, unless it has gaps."""
+    assert buffer.type is not None and buffer.type.strides is not None
+    x, layout = buffer.contents, buffer.type.strides
+    long = [dim for dim, size in enumerate(x.shape) if size != 1]
+    order = sorted(long, key=lambda dim: sum(at_most(layout[dim], layout[d]) for d in long))
+    order += [dim for dim in range(x.rank) if dim not in long]
+    is_dense = all(dense_strides(x.shape, order)[dim] == layout[dim] for dim in long)
+    if is_dense and buffer.version == 0:
+        return g.reshape(g.transpose(x, order), [x.numel])
+    return storage.view(buffer, Type(x.dtype, (_span(x.shape, layout),), (1,)), buffer.offset)
