@@ -2,13 +2,13 @@
 
     python -m tests.opdb --log results.jsonl [--shard 0/4] [--samples 8] [--ops add sum]
 
-The compiler is "module:name": a function from an FX graph and its example inputs to a function of
-one list. Each op and dtype adds a line to the log, and a run skips those that its log has already.
+The compiler is `kernels`, which interprets the H100's, or `evaluator`, which runs the accy graph.
+Each op and dtype adds a line to the log, and a run skips those that its log has already.
 A sample counts only if AOTAutograd alone, with ATen running its graphs, gives eager's result.
 """
 
 import argparse
-import importlib
+import gc
 import json
 import math
 import random
@@ -22,12 +22,15 @@ import torch
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from torch_accy import pipeline
 from torch_accy.aten.decompositions import decompositions
 from torch_accy.fx_to_accy import import_graph
 from torch_accy.ir import ops
 from torch_accy.ir.evaluate import evaluate
 from torch_accy.ir.verify import verify
+from torch_accy.options import Options
 from torch_accy.passes import simplify
+from torch_accy.runtime.interpreter import Interpreter
 
 DTYPES = ("float32", "bfloat16", "int64", "bool")
 CPU = torch.device("cpu")
@@ -40,6 +43,13 @@ TOLERANCES = {  # relative, absolute
 FAILURES = ("wrong", "crash")
 
 
+def kernels(gm, example_inputs):
+    plan = pipeline.make_plan(gm, CPU, Options(target="h100"))
+    run = pipeline.load(plan, Interpreter(), trusts_inputs=False)
+    run._boxed_call = True
+    return run
+
+
 def evaluator(gm, example_inputs):
     graph = simplify(import_graph(gm, CPU))
     verify(graph)
@@ -49,6 +59,9 @@ def evaluator(gm, example_inputs):
 
     run._boxed_call = True
     return run
+
+
+COMPILERS = {"kernels": kernels, "evaluator": evaluator}
 
 
 def database():
@@ -140,7 +153,7 @@ def is_as_accurate(sample, number, want, got):
     return torch.isclose(got.double(), truth, rtol, atol + worst, equal_nan=True)
 
 
-def check(sample, compiler):
+def check(sample, compiler=kernels):
     """The verdict, a detail, and the ops that ATen still computes."""
     calls, arbitrary = set(), []
 
@@ -174,7 +187,7 @@ def check(sample, compiler):
     return verdict, detail, sorted(calls)
 
 
-def sweep_op(op, dtype, compiler, samples=None, seed=0, dynamic=False):
+def sweep_op(op, dtype, compiler=kernels, samples=None, seed=0, dynamic=False):
     """Checks a seeded choice of an op's samples."""
     torch.manual_seed(seed)
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
@@ -201,7 +214,7 @@ def summary(records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--compiler", default="tests.opdb:evaluator")
+    parser.add_argument("--compiler", choices=COMPILERS, default="kernels")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     parser.add_argument("--ops", nargs="+", help="names, as the log spells them (default: all)")
     parser.add_argument("--samples", type=int, help="for each op and dtype (default: all)")
@@ -212,8 +225,7 @@ def main():
     parser.add_argument("--log", type=Path)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    module, name = options.compiler.split(":")
-    compiler = getattr(importlib.import_module(module), name)
+    compiler = COMPILERS[options.compiler]
     shard, shards = map(int, options.shard.split("/"))
     deadline = time.monotonic() + options.seconds
 
@@ -227,6 +239,7 @@ def main():
         and op.full_name in (options.ops or [op.full_name])
         and (op.full_name, dtype) not in records
     ]
+    gc.freeze()  # or each collection walks the whole database
     while jobs and time.monotonic() < deadline:
         op, dtype = jobs.pop(0)
         choice = (options.samples, options.seed, options.dynamic)

@@ -1,4 +1,4 @@
-"""What the rules promise beyond equal values, and a seeded sample of PyTorch's op database."""
+"""What the rules promise beyond equal values."""
 
 import math
 
@@ -6,28 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests import opdb
-from tests.frontend.programs import calls, compiled_like_eager, found, graph_of
+from tests.frontend.programs import calls, compiled_like_eager, found, graph_of, in_kernels
 from torch_accy.ir import ops
 from torch_accy.ir.evaluate import evaluate
-
-FAMILIES = """
-    add div.floor_rounding pow nextafter bitwise_right_shift clamp nn.functional.gelu var_mean
-    argmax cummax logcumsumexp cat roll unfold slice_scatter diagonal __getitem__ index_put
-    index_add scatter scatter_reduce.amax scatter_reduce.mean masked_scatter
-    nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
-    nn.functional.pad.replicate nn.functional.batch_norm nn.functional.group_norm
-    nn.functional.nll_loss nn.functional.pdist nn.functional.embedding cdist arange
-"""
-
-
-@pytest.mark.parametrize("name", FAMILIES.split())
-def test_op_database(name):
-    (op,) = [op for op in opdb.database() if op.full_name == name]
-    dtype = torch.float32 if op.supports_dtype(torch.float32, "cpu") else torch.int64
-    record = opdb.sweep_op(op, dtype, opdb.evaluator, samples=3)
-    assert not record["failures"]
-    assert record["counts"]["ok"]
 
 
 def softness(fn, *args):
@@ -40,6 +21,13 @@ def test_only_roundings_that_nobody_can_see_are_soft():
     assert softness(lambda x: (x * 3).float(), x) == [True, True, False]
     assert softness(lambda x: x * 3 > 1, x) == [True, True, False]
     assert softness(lambda x: (x * 3).floor(), x) == [True, True, False, True]
+
+
+def test_a_choice_between_narrow_floats_rounds_neither():
+    def fn(x):
+        return torch.where(x > 0, 1 / x, 0) - 1 / x
+
+    assert not in_kernels(fn)[0]((torch.rand(64) + 0.01).bfloat16()).any()
 
 
 def test_scalars_are_narrowed_only_for_comparisons():
