@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests import stages
 from tests.frontend.programs import calls, compiled_like_eager, found, in_kernels
+from torch_accy.aten import scatter
 from torch_accy.ir import ops
 
 EDGES = [0.0, -0.0, 1, 2, -2, 49.9, 50.1, -700.3, 1e6 + 0.25, inf, nan]
@@ -82,6 +83,27 @@ def test_a_product_with_many_updates_to_a_line_stays_with_aten():
 
     assert not stages.fallbacks(plan(100_000, 8))
     assert "too many updates" in stages.fallbacks(plan(1000, 1000))[0]
+
+
+@pytest.mark.parametrize(
+    ("add", "lowest"),
+    [
+        (lambda zeros, at, x: zeros.index_add(0, at, x), 0),
+        (lambda zeros, at, x: zeros.index_put((at,), x, accumulate=True), -6),
+    ],
+)
+def test_rows_added_to_large_narrow_zeros_are_sorted_and_checked(add, lowest, monkeypatch):
+    def fn(x, at):
+        return add(x.new_zeros(6, 2, 4), at, x)
+
+    monkeypatch.setattr(scatter, "_WORTH_A_SORT", 48)
+    x, at = torch.randint(-4, 5, (9, 2, 4)).bfloat16(), torch.randint(lowest, 6, [9])
+    run, plans = in_kernels(fn, strict=True)
+    assert torch.equal(run(x, at), fn(x, at))
+    assert not found(plans[0].graph, ops.Scatter)
+    for outside in lowest - 1, 6:
+        with pytest.raises(Exception, match="index out of range"):
+            run(x, at.index_fill(0, torch.tensor([3]), outside))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -39,7 +39,7 @@ def _cubic(g: AtenBuilder, d: Value, is_near: Value, a: float) -> tuple[Value, V
 class _Taps(NamedTuple):
     """The elements that are read along one dimension."""
 
-    index: Value  # always within the tensor
+    place: Value  # always within the tensor
     is_inside: Value
     weight: Value
     slope: Value  # of the weight, by the grid's coordinate
@@ -101,7 +101,7 @@ def _around_grid(
         coordinate = g.reshape(coordinate, (*resized(shape[: x.rank], 1, 1), *[1] * rank))
         tap = g.iota(resized([1] * rank, dim, _WIDTHS[mode]), dim)
         taps.append(_taps(g, coordinate, tap, size, mode, *border))
-    indices = [g.iota(shape, 0), g.iota(shape, 1), *(g.expand(t.index, shape) for t in taps)]
+    indices = [g.iota(shape, 0), g.iota(shape, 1), *(g.expand(t.place, shape) for t in taps)]
     return indices, g.expand(g.all_of(*(along.is_inside for along in taps)), shape), taps
 
 
@@ -116,12 +116,12 @@ def grid_sample(g: AtenBuilder, x: Value, grid: Value, *modes: Any) -> Value:
 @rule(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def grid_sample_backward(
     g: AtenBuilder, grad: Value, x: Value, grid: Value, *modes_and_wanted: Any
-) -> tuple[Value | None, Value]:
+) -> tuple[Value, Value]:
     indices, is_inside, taps = _around_grid(g, x, grid, *modes_and_wanted[:3])
     grad = g.spread(g.widen(grad), is_inside.shape, range(x.rank))
     weights, zeros = [along.weight for along in taps], g.constant(0, grad.dtype, x.shape)
     shares = functools.reduce(g.mul, weights, grad)
-    grad_x = g.results[0] and put_at(g, zeros, indices, shares, "sum", is_inside)
+    grad_x = put_at(g, zeros, indices, shares, "sum", is_inside)
     pull = g.select(is_inside, g.mul(g.gather(g.widen(x), indices), grad), 0)
     by_coordinate = []
     for dim, along in reversed(list(enumerate(taps))):

@@ -8,13 +8,20 @@ from collections.abc import Sequence
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, resized
-from torch_accy.aten.indexing import advanced_indices, along_one_dim, at_least_1d, rows_at
+from torch_accy.aten.indexing import (
+    advanced_indices,
+    along_one_dim,
+    at_least_1d,
+    from_the_end,
+    rows_at,
+)
 from torch_accy.aten.pointwise import mul
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
 from torch_accy.aten.segments import sum_by_index
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Arg
+from torch_accy.ir.dtypes import NARROW_FLOATS
 from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
 from torch_accy.ir.sizes import Size, hint, product
@@ -22,6 +29,7 @@ from torch_accy.ir.sizes import Size, hint, product
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 _KINDS |= {"prod": "prod", "multiply": "prod"}
 _FEW_FACTORS, _SMALL_PRODUCT = 32, 2**22  # for each element, and in all
+_WORTH_A_SORT = 2**23  # elements
 
 
 def put_at(
@@ -168,10 +176,28 @@ def index_reduce(
 rule(aten.index_copy)(functools.partial(index_reduce, reduce=None))
 
 
+def _is_better_sorted(g: AtenBuilder, base: Value, index: Value) -> bool:
+    """Atomics on a narrow float need a float32 copy of `base`. For large zeros, a sort wins."""
+    is_zeros = base.node.op == ops.Constant(0.0) and base.dtype in NARROW_FLOATS
+    is_large = hint(base.numel, g.hints) >= _WORTH_A_SORT
+    return is_zeros and is_large and base.rank > 1 and index.numel != 0
+
+
+def _sum_of_rows(g: AtenBuilder, zeros: Value, index: Value, rows: Value) -> Value:
+    count, width = zeros.shape[0], product(zeros.shape[1:])
+    index = g.reshape(g.convert(index, torch.int64), [index.numel])
+    checked = g.gather(g.iota([count], 0), [index])
+    rows = g.reshape(g.widen(rows), [index.numel, width])
+    total = sum_by_index(g, checked, rows, Type(zeros.dtype, (count, width)), -1)
+    return g.reshape(total, zeros.shape)
+
+
 @rule(aten.index_add)
 def index_add(
     g: AtenBuilder, base: Value, dim: int, index: Value, source: Value, *, alpha: Arg = 1
 ) -> Value:
+    if alpha == 1 and dim in (0, -base.rank) and _is_better_sorted(g, base, index):
+        return _sum_of_rows(g, base, index, source)
     if alpha != 1:
         base, source = g.widen(base), mul(g, g.widen(source), alpha)
     return index_reduce(g, base, dim, index, source, "sum")
@@ -220,6 +246,9 @@ def index_put(
             return g.select(g.along(first, dim, base.rank), values, base)
     indices = advanced_indices(g, base.shape, given)
     updates = g.expand(values, indices[0].shape)
+    if accumulate and dim == 0 and not others and _is_better_sorted(g, base, first):
+        index = from_the_end(g, g.convert(first, torch.int64), base.shape[0])
+        return _sum_of_rows(g, base, index, updates)
     return put_at(g, base, indices, updates, "sum" if accumulate else None)
 
 

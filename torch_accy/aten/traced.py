@@ -52,7 +52,7 @@ def obstacle(x: Tensor, device: torch.device) -> str:
 
 def terms_in_sizes(node: fx.Node) -> int:
     """A bound on the terms in the number of elements of any result, once that is expanded."""
-    shapes = (x.shape for x in leaves(node.meta.get("val")) if isinstance(x, Tensor))
+    shapes: list[Any] = [x.shape for x in leaves(node.meta.get("val")) if isinstance(x, Tensor)]
     symbolic = ([n.node.expr for n in shape if isinstance(n, torch.SymInt)] for shape in shapes)
     return max((math.prod(map(most_terms, sizes)) for sizes in symbolic), default=1)
 
