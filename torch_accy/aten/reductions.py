@@ -187,14 +187,21 @@ rule(aten.argmin)(lambda *args: extreme_and_position("min", *args)[1])
 
 def _scan(kind: str, g: AtenBuilder, x: Value, dim: int, **_: object) -> Value:
     kind, x = _accumulated(g, kind, x)
-    if kind == "logaddexp" and g.device.type == "cpu":  # as ATen does there, and not on a GPU
-        return g.convert(g.scan(kind, g.convert(x, torch.float64), dim % x.rank), x.dtype)
     return g.scan(kind, x, dim % x.rank)
 
 
 rule(aten.cumsum)(functools.partial(_scan, "sum"))
 rule(aten.cumprod)(functools.partial(_scan, "prod"))
-rule(aten.logcumsumexp, aten._logcumsumexp)(functools.partial(_scan, "logaddexp"))
+
+
+@rule(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(g: AtenBuilder, x: Value, dim: int) -> Value:
+    """It rounds where eager does: its gradient cancels large logarithms against rounded ones."""
+    x = g.promote(g.reshape(x, x.shape or (1,)), g.result.dtype, exact=True)
+    if g.device.type == "cpu":  # ATen accumulates in float64 there, and not on a GPU
+        x = g.convert(x, torch.float64)
+    y = g.scan("logaddexp", x, dim % x.rank)
+    return g.convert(g.convert(y, computed_as(g.result.dtype)), g.result.dtype)
 
 
 def _running_extreme(kind: Extreme, g: AtenBuilder, x: Value, dim: int) -> tuple[Value, Value]:
