@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch_accy.ir.sizes import Hints, hint
@@ -64,9 +65,9 @@ def share_launches(
 
     small = LAUNCH_SECONDS * target.bandwidth  # bytes that move in the time that a launch takes
     _gather(order, [unit for unit, step, _ in singles() if step.bytes <= small], _fits_a_bundle)
-    _gather_neighbours(
-        order, [u for u, s, t in singles() if s.bytes > small and t.kind == "elementwise"]
-    )
+    # A bundle has the registers of its greediest piece, so large ones are light or else twins.
+    large = ((unit, template) for unit, step, template in singles() if step.bytes > small)
+    _gather_neighbours(order, {u: None if t.kind == "elementwise" else t for u, t in large})
     return [_as_step(unit.work, entry_of) for unit in order.sorted()]
 
 
@@ -95,15 +96,12 @@ def _gather(
         latest.append(unit)
 
 
-def _gather_neighbours(order: Order[_Launch], units: Sequence[Unit[_Launch]]) -> None:
-    """Large kernels share a launch only if neither has to move for it."""
-    ranks = {unit: rank for rank, unit in enumerate(order.sorted())}
-    last: Unit[_Launch] | None = None
-    last_rank = -2
-    for unit in units:
-        adjacent = last is not None and ranks[unit] == last_rank + 1
-        last_rank = ranks[unit]
-        last = (last and adjacent and _join(order, last, unit, _fits_a_signature)) or unit
+def _gather_neighbours(order: Order[_Launch], kinds: Mapping[Unit[_Launch], object]) -> None:
+    """Large kernels of one kind share a launch, if neither has to move for it."""
+    runs = itertools.groupby(order.sorted(), lambda unit: kinds.get(unit, unit))
+    for last, *rest in [list(run) for _, run in runs]:
+        for unit in rest:
+            last = _join(order, last, unit, _fits_a_signature) or unit
 
 
 def _join(
