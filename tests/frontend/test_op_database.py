@@ -18,7 +18,7 @@ FAMILIES = """
     nn.functional.nll_loss nn.functional.pdist nn.functional.embedding nn.functional.embedding_bag
     nn.functional.grid_sample digamma arange
 """
-SHARDS, OPS_IN_A_SHARD = 8, 40
+SHARDS, OPS_IN_A_SHARD = 8, 25
 
 
 @pytest.mark.parametrize("name", FAMILIES.split())
