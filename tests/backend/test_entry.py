@@ -1,6 +1,7 @@
 """How the backend is found, what it accepts, and where it runs a graph."""
 
 import logging
+import unittest
 import warnings
 
 import pytest
@@ -162,10 +163,10 @@ def test_kernels_name_their_arguments_after_the_users_tensors():
     assert {"grad_ptr", "gain_ptr"} <= backward
 
 
-def test_the_logger_prints_each_form(caplog):
-    with caplog.at_level(logging.DEBUG, "torch_accy"):
+def test_the_logger_prints_each_form():
+    with unittest.TestCase().assertLogs("torch_accy", logging.DEBUG) as logged:
         accy(double)(torch.ones(3))
-    graph, host, kernel = (r.getMessage() for r in caplog.records if r.name == "torch_accy")
+    graph, host, kernel = (record.getMessage() for record in logged.records)
     assert graph.startswith("graph(")
     assert host.startswith("def run(")
     assert "@triton.jit" in kernel
