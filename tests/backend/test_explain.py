@@ -52,13 +52,17 @@ def test_the_dict():
     assert "@triton.jit" in step.pop("source")
     assert 8 <= step.pop("registers") <= 255
     assert step.pop("threads") in (128, 256, 512)
+    assert 16 <= step.pop("resident_warps") <= 64
     assert step == {
         "kind": "row",
         "name": "softmax",
         "ops": ["aten._softmax"],
         "location": f"test_explain.py:{softmax.__code__.co_firstlineno + 1}",
         "bytes": 2 * size,
+        "requested_bytes": 2 * size,
+        "blocks": 64,
         "spill_bytes": 0,
+        "low_occupancy": [],
         "apart": [],
         "reason": None,
     }

@@ -17,8 +17,11 @@ from torch_accy.ir.symbols import bindings
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.plan import CallStep, KernelStep, Plan
 from torch_accy.report.model import StepReport
+from torch_accy.report.requests import requested_bytes
 from torch_accy.report.traffic import Region, call_traffic
 from torch_accy.runtime.executor import ALIGNMENT
+
+_WORD_BYTES = 8
 
 
 def sizes_of(plan: Plan, args: Sequence[Any]) -> Hints:
@@ -63,6 +66,9 @@ class Steps:
         number = self._templates.index(template)
         with self._stage("kernel", f"kernel({number}, {aligned}, {values})"):
             launch = self._chooser(template)(aligned, values)
+        if launch.blocks and (table := launch.table):
+            size = _WORD_BYTES * (len(table.words) + len(table.offsets))
+            yield StepReport("upload", f"table of {template.name}", (), step.origin.location, size)
         if launch.blocks:
             yield StepReport(
                 template.kind,
@@ -71,8 +77,9 @@ class Steps:
                 step.origin.location,
                 step.bytes,
                 launch,
-                self._plan.target.arch,
+                self._plan.target,
                 tuple((self._writers.get(other, "a kernel"), why) for other, why in step.apart),
+                requested_bytes=requested_bytes(template, sizes),
             )
 
     def _call(self, step: CallStep, sizes: Hints) -> StepReport:

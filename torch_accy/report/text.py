@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from torch_accy.report.model import GraphReport, StepReport
 
-_HEADINGS = ("times", "kind", "name", "location", "MB each", "threads", "registers")
-_JUSTIFY = (str.rjust, str.ljust, str.ljust, str.ljust, str.rjust, str.rjust, str.rjust)
+_HEADINGS = tuple("times,kind,name,location,MB each,requested,blocks,threads,registers".split(","))
+_JUSTIFY = (str.rjust, str.ljust, str.ljust, str.ljust, *[str.rjust] * 5)
 _REASONS_SHOWN = 2
 
 
@@ -41,11 +41,13 @@ def _cells(step: StepReport) -> tuple[str, ...]:
     threads = str(step.kernel.threads) if step.kernel else ""
     used = f"{registers}, spills {spilled} B" if spilled else str(registers or "")
     named = map(_printable, (step.kind, step.name, step.location))
-    return *named, megabytes(step.bytes), threads, used
+    requested = "" if step.requested_bytes is None else megabytes(step.requested_bytes)
+    return *named, megabytes(step.bytes), requested, str(step.blocks or ""), threads, used
 
 
 def _notes(steps: Sequence[StepReport]) -> Iterator[str]:
     yield from dict.fromkeys(f"left to ATen: {step.reason}" for step in steps if step.reason)
+    yield from dict.fromkeys(f"low occupancy: {why}" for s in steps for why in s.low_occupancy)
     others: dict[str, dict[str, None]] = {}
     for name, reason in (pair for step in steps for pair in step.apart):
         others.setdefault(reason, {})[name] = None

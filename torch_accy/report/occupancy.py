@@ -1,0 +1,54 @@
+"""Whether a kernel keeps enough loads in flight to reach the card's bandwidth."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch_accy.ir.sizes import ceil_div
+from torch_accy.target import Target
+
+LARGE_BYTES = 16_000_000  # a smaller kernel's time is mostly that of its launch
+WANTED_BLOCKS, WANTED_WARPS = 2, 16  # for each multiprocessor
+TENSOR_CORE_KINDS = ("attention", "dot")  # these hide latency by pipelining, not by warps
+
+_WARP = 32
+_SCHEDULERS, _REGISTERS_EACH = 4, 16384  # a warp's registers come from its scheduler's file
+_REGISTER_GRAIN = 8
+_OWNED = {"row": "rows", "column": "columns", "scan": "scans", "segments": "segments"}
+
+
+def resident_warps(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
+    """How many warps of a kernel one multiprocessor holds at once."""
+    return min(_limits(threads, registers, shared_bytes, target).values())
+
+
+def shortfalls(
+    kind: str, blocks: int, threads: int, registers: int, shared_bytes: int, target: Target
+) -> Iterator[str]:
+    """Each way in which a large kernel leaves the card short of work, with its cause."""
+    if blocks < WANTED_BLOCKS * target.multiprocessors:
+        cause = (
+            f"a block owns whole {_OWNED[kind]}, and there are few"
+            if kind in _OWNED
+            else "its schedule cuts the work into few tiles"
+        )
+        yield f"{blocks} blocks for {target.multiprocessors} multiprocessors, as {cause}"
+    limits = _limits(threads, registers, shared_bytes, target)
+    cause = min(limits, key=limits.__getitem__)
+    if limits[cause] < WANTED_WARPS:
+        yield f"{limits[cause]} resident warps on a multiprocessor, as {cause}"
+
+
+def _limits(threads: int, registers: int, shared_bytes: int, target: Target) -> dict[str, int]:
+    """The warps, in whole blocks, that each resource has room for."""
+    warps = threads // _WARP
+    taken = _WARP * _REGISTER_GRAIN * ceil_div(registers, _REGISTER_GRAIN)
+    slots = 32 if target.arch < 80 else 64 if target.arch in (80, 90, 100, 103) else 48
+    reserved = 1024 * (target.arch >= 80)  # shared memory that the driver adds to each block's
+    shared_blocks = (target.shared_bytes + reserved) // max(shared_bytes + reserved, 1)
+    room = {
+        "it holds no more": slots,
+        f"a thread takes {registers} registers": _SCHEDULERS * (_REGISTERS_EACH // taken),
+        f"a block takes {shared_bytes} bytes of shared memory": shared_blocks * warps,
+    }
+    return {cause: count - count % warps for cause, count in room.items()}
