@@ -16,6 +16,7 @@ from torch_accy.errors import (
     InvalidOption,
     UnsupportedOperation,
     WorkExhausted,
+    WrongResult,
 )
 from torch_accy.options import Options
 
@@ -33,6 +34,7 @@ __all__ = [
     "Report",
     "UnsupportedOperation",
     "WorkExhausted",
+    "WrongResult",
     "explain",
 ]
 

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from torch_accy import pipeline
 from torch_accy.autograd import Role, differentiate
+from torch_accy.checking.probes import with_checks
 from torch_accy.devices import device_of, executor_for
 from torch_accy.failures import Stages
 from torch_accy.options import Options
@@ -34,6 +35,8 @@ def accy(
 
     def compile_graph(graph: GraphModule, role: Role, names: Sequence[str]) -> Any:
         plan = pipeline.make_plan(graph, device, parsed, names)
+        if parsed.check:
+            plan = with_checks(plan)
         # Dynamo guards the strides of what forward takes. Saved-tensor hooks come after that.
         trusted = role != "backward"
         stage = Stages(graph, device, parsed)

@@ -53,5 +53,9 @@ class WorkExhausted(AccyError):
     """A stage would need more work than `work_limit` allows."""
 
 
+class WrongResult(AccyError):
+    """Under the option `check`, a kernel's result differs from the reference's."""
+
+
 class InternalError(AccyError):
     """A stage of the compiler failed. This is a fault in torch_accy."""

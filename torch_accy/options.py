@@ -24,6 +24,7 @@ class Options:
     numerics: Numerics = "default"
     chunk_logits: bool = False
     work_limit: int = 1_000_000
+    check: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Target):
@@ -32,6 +33,7 @@ class Options:
         self._require("strict", isinstance(self.strict, bool), "True or False")
         self._require("numerics", self.numerics in get_args(Numerics), str(get_args(Numerics)))
         self._require("chunk_logits", isinstance(self.chunk_logits, bool), "True or False")
+        self._require("check", isinstance(self.check, bool), "True or False")
         whole = type(self.work_limit) is int and self.work_limit > 0
         self._require("work_limit", whole, "a positive integer")
 
