@@ -12,7 +12,7 @@ PYTEST := -m pytest -n $(WORKERS)
 # One thread for each worker, or they fight over the cores.
 test sweep test-versions: export OMP_NUM_THREADS := 1
 
-.PHONY: demo test sweep lint gpu test-versions install
+.PHONY: demo test sweep lint bench gpu test-versions install
 
 demo: install
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Counts launches, bytes and peak memory beside Inductor's and eager's. Needs no GPU.
+bench: install
+	$(BIN)/python -m benchmarks.plan_accy $(ARGS)
 
 # Installs nothing, because a GPU machine may have no network.
 gpu:

@@ -36,7 +36,10 @@ from torch._inductor.codegen.triton_combo_kernel import ComboKernel
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
+from benchmarks.held_out import HELD_OUT
+from benchmarks.memory import PeakMemory
 from benchmarks.traffic import Launch, LaunchLog, distinct_bytes
 from benchmarks.workloads import WORKLOADS, Workload, inputs_of, run_step, tensors_in
 
@@ -100,6 +103,7 @@ class Plan:
     wrappers: list[str] = field(default_factory=list)
     kernels: dict[str, tuple[str, str]] = field(default_factory=dict)  # body -> name, source
     overhead_seconds: float = 0.0
+    memory: PeakMemory = field(default_factory=PeakMemory)
     pending: dict[str, deque[Launch]] = field(default_factory=lambda: defaultdict(deque))
 
     @contextlib.contextmanager
@@ -140,7 +144,7 @@ class Plan:
         call = names["call"]
 
         def replay(args: list[Any]) -> Any:
-            with self.off_the_clock(), log:
+            with self.off_the_clock(), log, self.memory:
                 result = call(args)
             assert not any(calls.values()), "a generated kernel was never launched"
             self.launches += log.launches
@@ -198,17 +202,22 @@ def _eager_and_floor(workload: Workload) -> dict[str, Any]:
         seeds: list[Tensor] = []
 
         def make_grad(out: Tensor) -> Tensor:
-            seeds.append(torch.empty_like(out))
+            with _disable_current_modes(), out.fake_mode:  # `explain` takes these as given too
+                seeds.append(torch.empty_like(out))
             return seeds[-1]
 
-        with LaunchLog() as log:
+        with LaunchLog() as log, PeakMemory() as memory:
             outputs = run_step(fn, args, workload.backward, make_grad)
         # An input counts as far as eager touches it: a table by the rows gathered, say.
         sizes = distinct_bytes(inputs)
         results = [*seeds, *outputs, *tensors_in([t.grad for t in inputs])]
         floor = (sizes & log.read) + (sizes & log.written) + distinct_bytes(results)
         return {
-            "eager": {"launches": len(log.launches), "bytes": _traffic(log.launches)},
+            "eager": {
+                "launches": len(log.launches),
+                "bytes": _traffic(log.launches),
+                "peak_bytes": memory.peak,
+            },
             "floor_bytes": floor.total(),
         }
 
@@ -260,6 +269,7 @@ def measure(workload: Workload, dump: Path | None, cubins: bool) -> dict[str, An
             "generated_bytes": _traffic(generated),
             "library_bytes": _traffic(library),
             "reread_bytes": sum(launch.reread for launch in generated),
+            "peak_bytes": plan.memory.peak,
             "compile_seconds": round(seconds, 2),
             **(build_cubins(plan) if cubins else {}),
             "library_calls": dict(Counter(launch.name for launch in library)),
@@ -302,14 +312,15 @@ def main() -> None:
     parser.add_argument("--dump", type=Path, help="write Inductor's generated code to this folder")
     parser.add_argument("--cubins", action="store_true", help="also time Triton and ptxas (slow)")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(WORKLOADS):
-        parser.error(f"unknown workloads {sorted(unknown)}; choose from {list(WORKLOADS)}")
+    known = WORKLOADS | HELD_OUT
+    if unknown := set(options.names) - set(known):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {list(known)}")
 
     measure(WORKLOADS["bias_gelu"], None, options.cubins)  # pays the one-time start-up costs
     results = {}
-    for name in options.names or WORKLOADS:
+    for name in options.names or known:
         print(name, file=sys.stderr)
-        results[name] = measure(WORKLOADS[name], options.dump, options.cubins)
+        results[name] = measure(known[name], options.dump, options.cubins)
     print(table(results))
     if options.out:
         versions = {name: version(name) for name in ("torch", "triton", "transformers")}

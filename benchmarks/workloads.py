@@ -81,12 +81,18 @@ WORKLOADS: dict[str, Workload] = {}
 
 
 def register(
-    name: str, *, kind: Kind = "kernel", backward: bool = False, dropout: bool = False, **fixed: int
+    name: str,
+    *,
+    kind: Kind = "kernel",
+    backward: bool = False,
+    dropout: bool = False,
+    into: dict[str, Workload] = WORKLOADS,
+    **fixed: int,
 ) -> Callable[[Callable[..., Case]], Callable[..., Case]]:
-    """Adds a builder to ``WORKLOADS``; ``fixed`` is passed on to it."""
+    """Adds a builder to a set of workloads; ``fixed`` is passed on to it."""
 
     def add(make: Callable[..., Case]) -> Callable[..., Case]:
-        WORKLOADS[name] = Workload(name, kind, backward, functools.partial(make, **fixed), dropout)
+        into[name] = Workload(name, kind, backward, functools.partial(make, **fixed), dropout)
         return make
 
     return add

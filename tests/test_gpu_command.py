@@ -34,7 +34,9 @@ def test_a_rehearsal_checks_and_times_every_contender(tmp_path):
 
 @pytest.mark.sweep
 def test_a_rehearsal_of_every_kernel_workload(tmp_path):
-    status, figures, table = rehearse(tmp_path, "--no-tests", "--seconds", "3600")
+    status, figures, table = rehearse(
+        tmp_path, "--no-tests", "--only", "kernel", "--seconds", "3600"
+    )
     assert status == 0, table
     assert len(figures["workloads"]) == 18
 
@@ -58,8 +60,10 @@ def test_a_rehearsal_never_writes_to_the_results_folder(capsys):
     assert "no measurement" in capsys.readouterr().err
 
 
-def test_models_are_added_to_the_kernel_workloads():
-    assert (len(parse([]).names), len(parse(["--models"]).names)) == (18, 24)
+def test_models_take_turns_with_the_kernel_workloads():
+    names, models = parse([]).names, parse(["--only", "model"]).names
+    assert len(set(names)) == 24
+    assert names[3::4] == models
 
 
 def test_the_error_is_that_of_the_worst_tensor():

@@ -13,12 +13,14 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import triton
 
+from benchmarks.gpu import tensor_cores
 from benchmarks.gpu.measure import CONTENDERS, ON_GPU, REHEARSAL, Measurement, Setting, measure
 from benchmarks.gpu.results import NO_MEASUREMENT, Missing, Results, cell
 from benchmarks.gpu.worker import Worker
@@ -32,8 +34,13 @@ SHARE_FOR_ONE_MEASUREMENT = 0.25
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads (default: the kernel workloads)")
-    parser.add_argument("--models", action="store_true", help="add the model workloads")
+    parser.add_argument("names", nargs="*", help="workloads (default: all, kernels and models)")
+    parser.add_argument("--only", choices=("kernel", "model"), help="one kind of workload")
+    parser.add_argument(
+        "--tensor-cores",
+        action="store_true",
+        help="instead, time attention and products beside FlexAttention, SDPA and cuBLAS",
+    )
     parser.add_argument("--no-tests", action="store_true", help="skip the kernel tests")
     parser.add_argument("--seconds", type=float, default=540, help="time in all (default: 540)")
     parser.add_argument("--out", type=Path, help="folder for results (default: benchmarks/results)")
@@ -42,15 +49,29 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     options = parser.parse_args(argv)
 
-    if unknown := set(options.names) - set(WORKLOADS):
-        parser.error(f"unknown workloads {sorted(unknown)}; choose from {list(WORKLOADS)}")
-    kinds = ["kernel"] * (not options.names) + ["model"] * options.models
-    options.names += [n for n, w in WORKLOADS.items() if w.kind in kinds and n not in options.names]
+    known = list(tensor_cores.PROBLEMS) if options.tensor_cores else _kinds_in_turn()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {known}")
+    options.names = names = options.names or known
+    if options.only and not options.tensor_cores:
+        options.names = [name for name in names if WORKLOADS[name].kind == options.only]
+    if not options.names:
+        parser.error(f"none of {names} is a {options.only} workload")
     if not options.rehearse:
         options.out = options.out or RESULTS
     elif options.out and options.out.resolve().is_relative_to(RESULTS):
         parser.error("a rehearsal is no measurement, and may not write to the results folder")
     return options
+
+
+def _kinds_in_turn() -> list[str]:
+    """Models are spread among the kernels, so that a run that is cut short has some of each."""
+
+    def progress(name: str) -> float:
+        alike = [n for n, w in WORKLOADS.items() if w.kind == WORKLOADS[name].kind]
+        return (alike.index(name) + 1) / len(alike)
+
+    return sorted(WORKLOADS, key=progress)
 
 
 def run_kernel_tests(setting: Setting, seconds: float) -> str:
@@ -71,7 +92,12 @@ def run_kernel_tests(setting: Setting, seconds: float) -> str:
 
 
 def attempt(
-    worker: Worker, seconds: float, name: str, contender: str, setting: Setting
+    worker: Worker,
+    seconds: float,
+    name: str,
+    contender: str,
+    setting: Setting,
+    measure: Callable[[str, str, Setting], Measurement] = measure,
 ) -> Measurement | Missing:
     if seconds <= 0:
         return Missing("out of time")
@@ -84,6 +110,18 @@ def attempt(
         return Missing("failed", str(error))
 
 
+def time_tensor_cores(options: argparse.Namespace, setting: Setting, deadline: float) -> bool:
+    def one(name: str, contender: str) -> Measurement | Missing:
+        left = min(deadline - time.monotonic(), options.seconds * SHARE_FOR_ONE_MEASUREMENT)
+        return attempt(worker, left, name, contender, setting, tensor_cores.measure)
+
+    worker, device = Worker(), NO_MEASUREMENT if options.rehearse else torch.cuda.get_device_name()
+    try:
+        return tensor_cores.compare(options.names, one, device, options.out)
+    finally:
+        worker.stop()
+
+
 def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
     if not options.rehearse and not torch.cuda.is_available():
@@ -92,6 +130,8 @@ def main(argv: list[str] | None = None) -> int:
 
     deadline = time.monotonic() + options.seconds
     setting = REHEARSAL if options.rehearse else ON_GPU
+    if options.tensor_cores:
+        return 0 if time_tensor_cores(options, setting, deadline) else 1
     results = Results(
         device=NO_MEASUREMENT if options.rehearse else torch.cuda.get_device_name(),
         versions={

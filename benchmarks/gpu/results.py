@@ -60,7 +60,7 @@ class Results:
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        stem = "-".join(re.findall(r"[a-z0-9]+", self.device.lower())[:6])
+        stem = file_stem(self.device)
         (folder / f"{stem}.json").write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
         (folder / f"{stem}.md").write_text(self.markdown() + "\n")
 
@@ -73,6 +73,10 @@ class Results:
             if isinstance(inductor, Measurement):
                 ratio = f"{inductor.timing.median / ours.timing.median:.2f}"
         return [name, *(cell(found[c]) for c in CONTENDERS), ratio, error, self.verdict(name)]
+
+
+def file_stem(device: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", device.lower())[:6])
 
 
 def cell(found: Measurement | Missing) -> str:
