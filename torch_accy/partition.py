@@ -39,13 +39,13 @@ def prepare_inference(gm: GraphModule, device: torch.device, options: Options) -
 
 def _rewrite(gm: GraphModule, device: torch.device, target: Target, options: Options) -> None:
     gm.graph.eliminate_dead_code()
-    group_heads(gm.graph)
     use_channels_last(gm.graph, target)
     mark_logits(gm.graph, chunk=options.chunk_logits)
     if options.numerics != "eager":  # these round otherwise than the libraries do
         fuse_attention(gm.graph, device, target)
         if not options.chunk_logits:
             fuse_products(gm.graph, device, target)
+    group_heads(gm.graph)
 
 
 def _finish(gm: GraphModule) -> GraphModule:

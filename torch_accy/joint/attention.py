@@ -12,9 +12,11 @@ from torch import Tensor, fx
 from torch_accy.aten.products import MATMUL
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.aten.traced import example_of, obstacle
-from torch_accy.joint.axes import COPIES, RESHAPES
+from torch_accy.joint import flash
+from torch_accy.joint.axes import COPIES, RESHAPES, is_transpose, upstream
 from torch_accy.joint.edit import (
     Emitter,
+    argument,
     backward_nodes,
     calls_to,
     equal,
@@ -23,11 +25,15 @@ from torch_accy.joint.edit import (
     never_save,
     operand,
     usual,
+    usual_bytes,
 )
 from torch_accy.joint.scores import Scores, find_scores, tensor_of
-from torch_accy.target import TENSOR_CORE_ARCH, Target
+from torch_accy.joint.strides import same_layout
+from torch_accy.target import LAUNCH_SECONDS, TENSOR_CORE_ARCH, Target
 
 _NOT_RECOMPUTED = (aten.cumsum.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
+_SECONDS_FOR_EACH_POSITION = 0.5e-6 / 64  # that a block is taken to walk
+_PASSES = 12  # over scores that are stored, forward and backward
 
 
 def fuse_attention(graph: fx.Graph, device: torch.device, target: Target) -> None:
@@ -39,22 +45,55 @@ def fuse_attention(graph: fx.Graph, device: torch.device, target: Target) -> Non
     for peak in peaks:
         if operand(peak) in taken or obstacle(example_of(peak), device):
             continue
+        opened = {} if peak in backward else _open_biased_products(operand(peak))
         if (
             (scores := find_scores(peak, backward))
             and taken.isdisjoint(scores.axes)
-            and _suits(scores, backward)
+            and _suits(scores, backward, target)
         ):
             taken.update(scores.axes)
-            _mark(scores, backward)
+            if not (flash.has_flash(device) and flash.leave_to(scores, peak, backward, target)):
+                _mark(scores, backward)
+        else:  # stored, a product that is not yet scaled might overflow
+            for old, new in opened.items():
+                new.replace_all_uses_with(old)
+    if peaks:
+        graph.eliminate_dead_code()
 
 
-def _suits(scores: Scores, backward: set[fx.Node]) -> bool:
+def _open_biased_products(x: fx.Node) -> dict[fx.Node, fx.Node]:
+    """Spells out each `baddbmm` that leads to `x`. Returns what stands for each."""
+    rank, opened = example_of(x).dim(), {}
+    for node, _ in list(upstream(x, rank - 1)) if rank else ():
+        if node.target is not aten.baddbmm.default:
+            continue
+        emit, alpha, beta = Emitter(node), argument(node, "alpha"), argument(node, "beta")
+        new = emit(aten.mul.Tensor, emit(aten.bmm.default, *node.args[1:]), alpha)
+        if beta != 0:  # else even a NaN in the bias is ignored
+            new = emit(aten.add.Tensor, new, emit(aten.mul.Tensor, operand(node), beta))
+        if same_layout(example_of(new), example_of(node)):
+            node.replace_all_uses_with(new)
+            opened[node] = new
+    return opened
+
+
+def _suits(scores: Scores, backward: set[fx.Node], target: Target) -> bool:
     nodes = scores.axes
     if any(is_kept(node) or tensor_of(node).dtype == torch.float64 for node in nodes):
         return False
     if any(operand(node, n) in nodes for node in scores.sources for n in (0, 1)):
         return False
-    return backward.isdisjoint(nodes) or all(queries is not None for queries, _ in nodes.values())
+    if not _trains(scores, backward):
+        return True
+    # Backward has a block walk each side whole. Few, narrow matrices would leave the card idle.
+    matrices = example_of(scores.sources[0])
+    walking = max(map(usual, matrices.shape[-2:])) * _SECONDS_FOR_EACH_POSITION
+    storing = _PASSES * (usual_bytes(matrices) / target.bandwidth + LAUNCH_SECONDS)
+    return walking < storing and all(queries is not None for queries, _ in nodes.values())
+
+
+def _trains(scores: Scores, backward: set[fx.Node]) -> bool:
+    return any(user in backward for node in scores.axes for user in node.users)
 
 
 def _mark(scores: Scores, backward: set[fx.Node]) -> None:
@@ -63,7 +102,7 @@ def _mark(scores: Scores, backward: set[fx.Node]) -> None:
             _sum_over_the_head(node, scores, backward)
         else:
             never_recompute(node)
-    if not backward.isdisjoint(scores.axes):
+    if _trains(scores, backward):
         never_save(*(node for node in _with_masks(scores) if node not in backward))
     roles = {node: ("left", "right")[side] for node, side in scores.contractions.items()}
     for node, role in (dict.fromkeys(scores.sources, "scores") | roles).items():
@@ -106,7 +145,7 @@ def _sum_over_the_head(total: fx.Node, scores: Scores, backward: set[fx.Node]) -
         gradient, transposed = operand(source), operand(source, 1)
         for output in (node for node in scores.contractions if node not in backward):
             if (
-                _is_transpose(transposed, operand(output, 1))
+                is_transpose(transposed, operand(output, 1))
                 and _factors(operand(output)) + Counter([source]) == factors
                 and equal(example_of(source).numel(), example_of(x).numel())
             ):
@@ -122,12 +161,6 @@ def _sum_over_the_head(total: fx.Node, scores: Scores, backward: set[fx.Node]) -
                 sums = emit.cast(emit(aten.view.default, sums, shape), example_of(total).dtype)
                 total.replace_all_uses_with(sums)
                 return
-
-
-def _is_transpose(node: fx.Node, of: fx.Node) -> bool:
-    rank = example_of(of).dim()
-    swaps = node.target is aten.permute.default and list(node.args[1])[-2:] == [rank - 1, rank - 2]  # type: ignore[arg-type]
-    return (swaps or node.target is aten.t.default) and operand(node) is of
 
 
 def _factors(node: fx.Node) -> Counter[object]:

@@ -32,6 +32,13 @@ def is_pointwise(node: fx.Node) -> bool:
     return is_pure and (torch.Tag.pointwise in tags or node.target in COPIES)
 
 
+def is_transpose(node: fx.Node, of: fx.Node) -> bool:
+    """Is it that matrix, or that batch of matrices, transposed?"""
+    if node.target not in _TRANSPOSES or operand(node) is not of:
+        return False
+    return node.target is aten.t.default or argument(node, "dims") in ([1, 0], [0, 2, 1])
+
+
 def operand_axes(node: fx.Node, axis: int) -> Axes | None:
     """Which axis of each operand becomes this axis of the result. An operand that is the same all
     along it is left out. None, if a slice of the result takes more than slices of the operands."""

@@ -68,7 +68,7 @@ def _rewrite(call: fx.Node) -> list[fx.Node]:
     for position, link in enumerate((key, value), is_backward + 1):
         emit = Emitter(call, operand(call, position))
         x = _replay(emit, emit(aten.squeeze.dim, link.grouped, link.axis + 1), link.steps)
-        call.update_arg(position, _readable(emit, x))
+        call.update_arg(position, readable(emit, x))
     call.meta["val"] = evaluate(call)
     stale = [x for x in call.users if x not in sums]
     for gradient, link in sums.items():
@@ -87,18 +87,18 @@ def _groups(link: _Link) -> object:
 
 def _is_step(node: fx.Node) -> bool:
     if node.target in axes.RESHAPES:
-        return _same_shape(example_of(node).shape, example_of(operand(node)).shape)
+        return same_shape(example_of(node).shape, example_of(operand(node)).shape)
     return node.target in (*axes.COPIES, aten.permute.default)
 
 
-def _same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+def same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
 
 def _is_split(whole: fx.Node, split: fx.Node, axis: int) -> bool:
     """Have they the same shape, but that this axis of one is two axes of the other?"""
     a, b = example_of(whole).shape, example_of(split).shape
-    return _same_shape((*a[:axis], *a[axis + 1 :]), (*b[:axis], *b[axis + 2 :])) and len(b) > len(a)
+    return same_shape((*a[:axis], *a[axis + 1 :]), (*b[:axis], *b[axis + 2 :])) and len(b) > len(a)
 
 
 def _repetition(node: fx.Node) -> _Link | None:
@@ -112,7 +112,7 @@ def _repetition(node: fx.Node) -> _Link | None:
     if expanded.target is not aten.expand.default:
         return None
     shape, grouped = example_of(expanded).shape, operand(expanded)
-    only_repeats = _same_shape(
+    only_repeats = same_shape(
         example_of(grouped).shape, (*shape[: axis + 1], 1, *shape[axis + 2 :])
     )
     return _Link(grouped, axis, steps[::-1]) if only_repeats else None
@@ -144,8 +144,8 @@ def _replay(emit: Emitter, x: fx.Node, steps: list[fx.Node]) -> fx.Node:
     return x
 
 
-def _readable(emit: Emitter, x: fx.Node) -> fx.Node:
-    """Repeating made the rows contiguous and aligned. Where they are not, a small copy does."""
+def readable(emit: Emitter, x: fx.Node) -> fx.Node:
+    """Fused attention takes rows that are contiguous and aligned. Others are copied."""
     example = example_of(x)
     *steps, last = example.stride()
     unit = _ALIGNMENT // example.element_size() if example.is_cuda else 1

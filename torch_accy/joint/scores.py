@@ -19,7 +19,8 @@ from torch_accy.joint.axes import is_pointwise, operand_axes, result_axis
 from torch_accy.joint.edit import argument, equal, operand, usual
 
 PRODUCTS = (aten.mm.default, aten.bmm.default)
-REDUCTIONS = (aten.amax.default, aten.sum.dim_IntList, aten.sum.default)
+_SUMS = (aten.sum.dim_IntList, aten.sum.default)
+_ALONG_KEYS = (aten.amax.default, aten.logsumexp.default)
 DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 256
 _ALIKE = (aten.native_dropout.default, aten.native_dropout_backward.default, operator.getitem)
@@ -76,9 +77,9 @@ def find_scores(peak: fx.Node, backward: set[fx.Node]) -> Scores | None:
 
 def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
     """Takes in one user of scores. False if it needs them whole."""
-    if user.target in REDUCTIONS:
+    if user.target in (*_SUMS, *_ALONG_KEYS):
         scores.reductions.append(user)
-        return user.target != aten.amax.default or _reduces_keys(user, scores.axes[node])
+        return user.target in _SUMS or _reduces_keys(user, scores.axes[node])
     if user.target in PRODUCTS:
         side = user.args.index(node)
         other, rank = operand(user, 1 - side), example_of(user).dim()
@@ -90,6 +91,7 @@ def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
         return user in scores.contractions
     if user.target in _ALIKE:
         scores.axes[user] = scores.axes[node]
+        _reach_back(scores, operand(user), scores.axes[node], set())  # `node` may be the mask
         return True
     if user.target in _PARTS and not equal(example_of(user).numel(), example_of(node).numel()):
         return False
@@ -112,7 +114,7 @@ def _reach_back(scores: Scores, node: fx.Node, axes: Pair, others: set[fx.Node])
         if found := in_place and _is_head(a.shape[-1], a):
             scores.sources.append(node)
     else:
-        found = any([_reach_back(scores, *x, others) for x in whole_operands(node, axes)])
+        found = sum(_reach_back(scores, *x, others) for x in whole_operands(node, axes)) > 0
     if found:
         scores.axes[node] = axes
     else:

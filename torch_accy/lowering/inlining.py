@@ -15,13 +15,14 @@ from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Op, Value
 from torch_accy.ir.sizes import hint
 from torch_accy.lowering.movement import MOVEMENT
-from torch_accy.passes.scores import scores_in, takes_tiles
+from torch_accy.passes.scores import companions_of, scores_in, takes_tiles
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 _CHEAP = 40  # instructions for each element that a memory-bound kernel hides
 _NEARLY_FREE = 16
 _WIDENING = 4  # a conversion, a scale and an offset
 _DEEPEST = 48  # bounds the tracer's recursion
+_LONGEST = 400
 _MOST_SOURCES = 16
 _MOST_PIECES = 8
 COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum, ops.Dot, ops.Contract, ops.Attend)
@@ -44,6 +45,7 @@ class _Recipe(NamedTuple):
     sources: dict[Value, float]  # the bytes moved on account of each stored value
     cost: int = 0
     depth: int = 0
+    length: int = 1  # of the code, if no two of its paths meet at the same index
 
 
 class _Demand(NamedTuple):
@@ -57,6 +59,7 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
     demands, crossing = _demands(graph, counts), _crossing_barriers(graph)
     recipes: dict[Value, _Recipe] = {}
     scores = scores_in(graph)
+    companions = companions_of(graph, scores)
     roots: set[Value] = set()
     for node in graph.nodes:
         for value in node.results:
@@ -72,12 +75,14 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 worthwhile = not all(takes_tiles(x, value, scores) for x in graph.users[value])
             elif isinstance(node.op, COMBINING) or has_many_pieces(node) or recipe.depth > _DEEPEST:
                 worthwhile = True
+            elif recipe.length > _LONGEST and not _is_free(node):
+                worthwhile = True
             elif value in crossing:
                 worthwhile = bool(recipe.sources)
             elif demand.multiplied and not isinstance(node.op, (*MOVEMENT, ops.Constant)):
                 # Every block loads it again, so only widening what is narrow in memory pays.
                 worthwhile = moved >= size or recipe.cost > _WIDENING
-            elif _is_free(node):
+            elif _is_free(node) or value in companions:
                 worthwhile = False
             elif value in stored_anyway:
                 worthwhile = moved >= size or recipe.cost > _CHEAP
@@ -127,7 +132,10 @@ def _recipe(node: Node, recipes: dict[Value, _Recipe], counts: dict[Value, int])
         cost, depth = cost + (0 if is_address else given.cost), max(depth, given.depth + 1)
     if isinstance(node.op, ops.Pad | ops.Concatenate):
         cost += 3 * len(node.operands)
-    return _Recipe(sources, cost, depth)
+    operands = (
+        node.operands[:1] if isinstance(node.op, ops.Gather) else dict.fromkeys(node.operands)
+    )
+    return _Recipe(sources, cost, depth, 1 + sum(recipes[operand].length for operand in operands))
 
 
 def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:

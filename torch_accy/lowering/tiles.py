@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch_accy.ir.sizes import Size, ceil_div
 from torch_accy.lowering.domain import Domain, Products
@@ -72,7 +73,8 @@ def _shrinking(schedule: Schedule) -> Iterator[Schedule]:
     ):
         while (now := getattr(schedule, name)) > floor:
             yield schedule
-            schedule = replace(schedule, **{name: now - 1 if name == "stages" else now // 2})  # type: ignore[arg-type]
+            smaller: Any = now - 1 if name == "stages" else now // 2
+            schedule = replace(schedule, **{name: smaller})
     yield schedule
 
 

@@ -19,7 +19,7 @@ Factor = tuple[ew.Elementwise, Value]  # to multiply or to divide by
 
 
 def attend(graph: Graph) -> Graph:
-    if not any(isinstance(node.op, ops.Contract) for node in graph.nodes):
+    if not any(isinstance(node.op, ops.Dot) and node.op.inline for node in graph.nodes):
         return graph
     return _online(_sums_of_scores(graph))
 
@@ -48,7 +48,7 @@ def _online(graph: Graph) -> Graph:
 
 
 def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
-    """If `weights` is a softmax along its last axis times other factors: its statistics and those."""
+    """If `weights` is a softmax along its last axis times other factors: its node and those."""
     factors = list(_factors(weights, ew.MUL))
     for term in factors:
         shifted = operands_of(ew.EXP, term[1]) if term[0] == ew.MUL else ()
@@ -103,7 +103,7 @@ def _statistic(
 
 
 def _redirected(graph: Graph, new: dict[Value, Value]) -> Graph:
-    """Users of the old statistics take the new ones, and wait for them, unless a call would wait."""
+    """Users of the old statistics wait for the new ones, unless a call would have to wait."""
     waiting: list[Node] = []
     order: dict[Node, None] = {}
 

@@ -23,6 +23,18 @@ def scores_in(graph: Graph) -> dict[Value, Sides]:
     return found
 
 
+def companions_of(graph: Graph, scores: dict[Value, Sides]) -> set[Value]:
+    """What has as many elements as scores, and is only combined with them: a dropout's mask."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes if scores else ()):
+        if isinstance(node.op, (*_SAME_AXES, ops.Random, ops.Reshape, ops.Transpose)):
+            results = [y for user in graph.users[node.result] for y in user.results]
+            joined = (y in scores or y in found for y in results)
+            if results and all(joined) and all(y.numel == node.result.numel for y in results):
+                found.add(node.result)
+    return found
+
+
 def takes_tiles(node: Node, x: Value, scores: dict[Value, Sides]) -> bool:
     """Can the node use these scores tile by tile, as they are computed?"""
     sides = scores[x]

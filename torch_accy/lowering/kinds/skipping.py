@@ -18,7 +18,7 @@ from torch_accy.ir import ops
 from torch_accy.kernel.builder import named
 from torch_accy.lowering.body import Below, Body, Check, Instruction
 from torch_accy.lowering.index import Axis, Index
-from torch_accy.lowering.kinds.frame import Span
+from torch_accy.lowering.kinds.frame import Span, Walk
 from torch_accy.lowering.kinds.stages import Stage
 from torch_accy.lowering.kinds.tile import Tile
 from torch_accy.lowering.kinds.walks import Cover
@@ -32,13 +32,26 @@ def skip_masked(cover: Cover, spans: Mapping[Axis, Span], stage: Stage) -> Cover
     frame, body = cover.frame, cover.frame.body
     if not frame.domain.products:
         return cover
-    reached = stage.reached(body)
+    reached, whole = stage.reached(body), cover.walk
     for number in reached:
         if isinstance(op := body[number].op, Below):
             for truth, kept in (True, op.index - op.bound), (False, op.index * -1 + (op.bound - 1)):
                 if _adds_nothing(body, stage, reached, {number: truth}):
                     cover = _where_not_negative(cover, spans, kept)
-    return cover
+    is_online = any(getattr(body[n].op, "kind", "") == "attend" for n in stage.reductions)
+    return cover if is_online or cover.walk is whole else _at_least_one_tile(cover, whole)
+
+
+def _at_least_one_tile(cover: Cover, whole: Walk) -> Cover:
+    """The weights of a fully masked row are NaN, not 0, and any one tile shows that."""
+    b, walk, extent = cover.frame.b, cover.walk, cover.frame.extents[cover.axis]
+    if walk.first is not whole.first:
+        last = b.mul(b.apply(ew.TRUNC_DIVIDE, b.sub(whole.stop, 1), extent), extent)
+        walk = walk._replace(first=named(b.apply(ew.MINIMUM, walk.first, last), "first"))
+    if walk.stop is not whole.stop:
+        stop = b.apply(ew.MAXIMUM, walk.stop, b.add(walk.first, 1))
+        walk = walk._replace(stop=named(stop, "stop"))
+    return replace(cover, walk=walk)
 
 
 def _where_not_negative(cover: Cover, spans: Mapping[Axis, Span], kept: Index) -> Cover:
