@@ -26,7 +26,7 @@ from torch_accy.lowering.body import Load, Output
 from torch_accy.lowering.domain import QUAD_BYTES
 from torch_accy.lowering.index import Index, Quotient
 from torch_accy.lowering.schedule import power_of_two
-from torch_accy.lowering.template import NARROW_LIMIT, Template, Variant
+from torch_accy.lowering.template import Template, Variant
 from torch_accy.options import Numerics
 
 _LENGTH = sympy.Symbol("length", integer=True, positive=True)
@@ -41,13 +41,9 @@ class Entry(NamedTuple):
 def as_entry(original: Template) -> Entry | None:
     """Only kernels over one run of elements can be listed."""
     domain, body = original.domain, original.body
-    if (
-        domain.products
-        or domain.rows != 1
-        or original.sizes
-        or body.bounds
-        or max(original.extents) >= NARROW_LIMIT
-    ):
+    if domain.products or domain.rows != 1 or original.sizes or body.bounds:
+        return None
+    if original.variant(aligned=True, sizes=())[0].wide:
         return None
     indices = [index for instruction in body.instructions if (index := instruction.arithmetic)]
     indices += (effect.offset for effect in body.effects if isinstance(effect, Output))
@@ -108,7 +104,7 @@ class Batch:
             and not generic.target.interpreter
         ):
             schedule = replace(schedule, columns=2 * schedule.columns)  # to pay for the search
-        variant = variant._replace(schedule=schedule, whole_quads=frozenset(quads))
+        variant = variant._replace(schedule=schedule, wide=False, whole_quads=frozenset(quads))
         return variant, sum(self._blocks(variant))
 
     def build(self, variant: Variant) -> ir.Kernel:

@@ -127,12 +127,16 @@ class Order(Generic[W]):
 
 
 def _order_effects(units: dict[Unit[W], Footprint]) -> None:
-    """Once a call has defined a size, all that follows waits for it and for the checks on it."""
+    """Once a call has defined a size, all that follows waits for it and for the checks on it.
+
+    An input is updated only after the calls with effects: a collective reads until its wait.
+    """
     ordered = barrier = None
     since_barrier: list[Unit[W]] = []
     has_defined_size = False
-    for unit, (_, _, call) in units.items():
-        unit.follow([barrier, ordered if has_defined_size else None])
+    for unit, (_, writes, call) in units.items():
+        updates_input = any(buffer.memory.source == "input" for buffer in writes)
+        unit.follow([barrier, ordered if has_defined_size or updates_input else None])
         if call is not None:
             if call.effect != "none" or call.binds:
                 unit.follow([ordered])

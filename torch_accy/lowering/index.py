@@ -7,7 +7,7 @@ brings the remainders back for bounds and for printing.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -214,6 +214,24 @@ class Index:
                 span = span[1], span[0]
             low, high = low + coefficient * span[0], high + coefficient * span[1]
         return normal(low), normal(high)
+
+    def reach(self, value: Callable[[Size], int]) -> int:
+        """A bound on every number met in computing it, data aside, given what sizes stand for."""
+        return self._reach(value)[1]
+
+    def _reach(self, value: Callable[[Size], int]) -> tuple[int, int]:
+        """A bound on its own magnitude, and one that covers its parts too."""
+        terms, constant = self.digits()
+        own, parts = abs(value(constant)), 0
+        for atom, weight in terms.items():
+            size = value(atom.size) - 1 if isinstance(atom, Axis) else 0
+            if isinstance(atom, Quotient | Remainder):
+                base, within = atom.base._reach(value)
+                divisor = value(atom.divisor if isinstance(atom, Quotient) else atom.modulus)
+                size = base // max(divisor, 1) if isinstance(atom, Quotient) else divisor - 1
+                parts = max(parts, within, divisor)
+            own += abs(value(weight)) * max(size, 1)
+        return own, max(own, parts)
 
     def never_negative(self) -> bool:
         return (span := self.bounds()) is not None and at_most(0, span[0])

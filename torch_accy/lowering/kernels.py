@@ -105,7 +105,9 @@ def _leading(nodes: Iterable[Node]) -> list[Node]:
 
 def _attention_name(group: Group) -> str:
     kinds = {type(site.node.op) for site in group.products}
-    return "attention" if ops.Attend in kinds else "contract_scores" * (ops.Contract in kinds)
+    if ops.Attend in kinds:
+        return "attention"
+    return "contract_scores" if ops.Contract in kinds else ""
 
 
 def _name(nodes: Iterable[Node]) -> str:

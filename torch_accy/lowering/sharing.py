@@ -13,7 +13,7 @@ from torch_accy.lowering.batch import Batch, Entry, as_entry
 from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.dependencies import Footprint, Order, Unit
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.plan import CallStep, KernelStep, Step
+from torch_accy.lowering.plan import AnyTemplate, CallStep, KernelStep, Step
 from torch_accy.lowering.template import Template
 from torch_accy.target import LAUNCH_SECONDS, Target
 
@@ -121,12 +121,15 @@ def _as_step(launch: _Launch, entry_of: Callable[[Template], Entry | None]) -> S
         return launch.steps[0]
     steps = [step for step in launch.steps if isinstance(step, KernelStep)]
     pieces = tuple(step.template.pieces[0] for step in steps)
-    entries = () if _fits_a_signature(launch) else tuple(filter(None, map(entry_of, pieces)))
+    template: AnyTemplate = Bundle(pieces)
+    if not _fits_a_signature(launch):  # only kernels that are alike are gathered past that
+        template = Batch(tuple(filter(None, map(entry_of, pieces))))
+        assert template.pieces == pieces
     return KernelStep(
         origin=steps[0].origin,
         reads=tuple(dict.fromkeys(buffer for step in steps for buffer in step.reads)),
         writes=tuple(buffer for step in steps for buffer in step.writes),
-        template=Batch(entries) if entries else Bundle(pieces),
+        template=template,
         tensors=tuple(buffer for step in steps for buffer in step.tensors),
         ops=tuple(dict.fromkeys(op for step in steps for op in step.ops)),
         bytes=sum(step.bytes for step in steps),

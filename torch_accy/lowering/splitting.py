@@ -21,7 +21,8 @@ from torch_accy.target import LAUNCH_SECONDS, Target
 
 _ELEMENT_BYTES = 2  # at least, for the data that a large reduction reads
 _NARROW_TILE, _WIDE_TILE = 32, 128  # columns of a column reduction's block
-_FEW_QUERIES, _SYMBOLIC_PARTS = 16, 8
+_FEW_QUERIES = 16
+_SYMBOLIC_PARTS = 8  # where the traced sizes say little about the next call
 _SPLITTABLE = (ops.Reduce, ops.Scan, ops.Attend)
 _SHORTEST_WALK = 16  # rows to a block, below which column sums cost more than they save
 
@@ -95,6 +96,8 @@ class _Planner:
         else:
             return None
         parts = min(parts, count // (2 * GRAIN[kind]))
+        if type(kept_size) is not int and type(length) is not int:
+            parts = min(parts, _SYMBOLIC_PARTS)  # a later call may have many short rows
         if parts < 2:
             return None
         chunk = _chunk(length, parts, GRAIN[kind])

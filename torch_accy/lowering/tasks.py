@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Type, Value
-from torch_accy.ir.sizes import Shape, at_most, normal
+from torch_accy.ir.sizes import Shape, at_most, normal, symbols_of
 from torch_accy.lowering import roots
 from torch_accy.lowering.inlining import choose_roots, has_many_pieces
 from torch_accy.lowering.layouts import Layouts
@@ -217,10 +217,13 @@ def _added(a: Shape, b: Shape) -> Shape:
 def _homes(graph: Graph) -> dict[Value, tuple[Value, Shape]]:
     """For a computed value that a `Store` only rearranges: that store, and its strides there."""
     homes: dict[Value, tuple[Value, Shape]] = {}
+    from_data = {s for n in graph.nodes if isinstance(n.op, ops.Call) for s, _ in n.op.binds}
     for node in graph.nodes:
         if isinstance(node.op, ops.Store):
             value, strides = _rearranged(node)
-            homes.setdefault(value, (node.result, strides))
+            # A size that is only in the strides may not be known yet when the value is computed.
+            if not from_data or from_data.isdisjoint(symbols_of(strides) - symbols_of(value.shape)):
+                homes.setdefault(value, (node.result, strides))
     return homes
 
 

@@ -17,11 +17,13 @@ from torch_accy.ir.sizes import Size, evaluate, quotient, unknowns
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.kernel.features import check_features
-from torch_accy.lowering.body import Below, Body, Load, Output
+from torch_accy.lowering.body import Below, Body, Load, Output, Position
 from torch_accy.lowering.domain import QUAD_BYTES, Domain
+from torch_accy.lowering.index import Axis, Index, Quotient
 from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
 from torch_accy.lowering.kinds.frame import Frame
 from torch_accy.lowering.kinds.stages import pressure_of
+from torch_accy.lowering.roots import PART
 from torch_accy.lowering.schedule import Pressure, Schedule, choose_schedule, leaner
 from torch_accy.lowering.tiles import choose_tiles
 from torch_accy.options import Numerics
@@ -55,7 +57,7 @@ class Template:
     domain: Domain
     body: Body
     dtypes: tuple[torch.dtype, ...]  # by slot
-    extents: frozenset[Size]  # no index is greater than the greatest of these
+    extents: frozenset[Size]  # of its tensors, and of the values that it reads between them
     target: Target
     numerics: Numerics
     name: str = field(compare=False)
@@ -106,20 +108,22 @@ class Template:
         """The variant for a call, after so many have spilled, and how many blocks to launch."""
         domain, values = self.domain, dict(zip(self.sizes, sizes, strict=True))
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
+        value = partial(evaluate, values=values)
         if domain.products:
-            size = partial(evaluate, values=values)
-            schedule = choose_tiles(domain, size, self._pressure.walking, self.target, spills)
+            schedule = choose_tiles(domain, value, self._pressure.walking, self.target, spills)
         else:
             schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
             for _ in range(spills):
                 schedule = leaner(schedule, domain) or schedule
-        extents = (evaluate(size, values) for size in self.extents)
-        wide = max(map(abs, (rows, columns, *sizes, *extents))) >= NARROW_LIMIT
+        reaches = (index.reach(value) for index in self._computed_indices)
+        wide = (
+            max(rows, columns, *map(abs, sizes), *map(value, self.extents), *reaches)
+            >= NARROW_LIMIT
+        )
         quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
         if self.target.interpreter:
             aligned, quads = False, frozenset()
-        blocks = schedule.blocks(domain, lambda size: evaluate(size, values))
-        return Variant(schedule, aligned, wide, quads), blocks
+        return Variant(schedule, aligned, wide, quads), schedule.blocks(domain, value)
 
     def build(self, variant: Variant) -> ir.Kernel:
         b = KernelBuilder()
@@ -151,14 +155,30 @@ class Template:
 
     def describe(self, schedule: Schedule) -> str:
         domain = self.domain
-        tile = f"{schedule.rows} x " * (domain.rows != 1) + str(schedule.columns)
-        walk = ", looped" * schedule.looped + ", in parts" * bool(domain.chunk)
-        layout = f"{schedule.threads} threads, tiles of {tile}{walk}"
+        tile = schedule.columns if domain.rows == 1 else f"{schedule.rows} x {schedule.columns}"
+        notes = {"looped": schedule.looped, "in parts": domain.chunk}
+        facts = [f"{schedule.threads} threads", f"tiles of {tile}", *filter(notes.get, notes)]
+        layout = ", ".join(facts)
         return f"{self.origin.location}: {self.kind} kernel: {layout}"
 
     @cached_property
     def _pressure(self) -> Pressure:
         return pressure_of(self.body, self.domain)
+
+    @cached_property
+    def _computed_indices(self) -> set[Index]:
+        """Those whose true value counts. An offset may wrap on the way, as its end is in range."""
+        found: set[Index] = set()
+        for instruction in map(self.body.__getitem__, self.body.live):
+            if isinstance(op := instruction.op, Below | Position):
+                found.add(
+                    op.index.substitute({PART: Index.of(Axis(self.domain.parts or 1, "part"))})
+                )
+                found.add(Index(constant=op.bound if isinstance(op, Below) else 0))
+            elif isinstance(op, Load):
+                quotients = (atom for atom in op.offset.terms if isinstance(atom, Quotient))
+                found.update(map(Index.of, quotients))
+        return found
 
     def _alignment_sizes(self) -> Iterator[Size]:
         """The sizes that decide whether a quad's lanes lie together and are masked together."""

@@ -61,7 +61,7 @@ class Tracer:
         self.visited: dict[Node, None] = {}
         # What this kernel computes itself. Fusion has made sure that it is read where it is made.
         self.in_registers: dict[Buffer, int] = {}
-        self.extents: set[Size] = set()  # no index is greater than the greatest of these
+        self.extents: set[Size] = set()  # a position read from data is within one of these
         self._places = places
         self._numbers: dict[Instruction, int] = {}
         self._values: dict[tuple[Value, Point, Guard], int] = {}
@@ -103,7 +103,8 @@ class Tracer:
     def load(self, place: Place, point: Point, guard: Guard = None) -> int:
         if place.buffer in self.in_registers:
             return self.in_registers[place.buffer]
-        if guard is not None and all(map(Index.within, point, place.shape)):
+        never_empty = guard is not None and all(at_most(1, size) for size in place.shape)
+        if never_empty and all(map(Index.within, point, place.shape)):
             guard = None  # safe everywhere, and so shared with unguarded loads
         op = Load(self.slot(place.buffer), place.address(point))
         number = self.emit(op, _optional(guard), place.buffer.dtype)
@@ -160,7 +161,6 @@ class Tracer:
         if any(type(end) is int and abs(end) >= 2**62 for end in span):
             return None
         bound, holds = _ORDERS[op]
-        self.extents.update((*span, (a - b).constant))
         below = self._below(a - b, bound)
         if isinstance(below, bool):
             return self.constant(below == holds, torch.bool)
@@ -244,7 +244,6 @@ class Tracer:
             return None
         if not at_most(0, span[0]):
             return None
-        self.extents.add(span[1])
         return a // b.constant if op == ew.FLOOR_DIVIDE else a % b.constant
 
     def _convert(self, op: ops.Convert, x: int, dtype: torch.dtype) -> int:

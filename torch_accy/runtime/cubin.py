@@ -112,7 +112,7 @@ def without_spills(launch: Launch, arch: int) -> Launch:
         launch = launch.leaner()
     if not runnable:
         raise CapabilityMismatch(
-            f"{launch.source.name} needs {built.shared_bytes} bytes of shared memory even with its "
-            f"smallest tiles, and the target has {launch.shared_bytes}; leave this code uncompiled"
+            f"{launch.source.name} needs {built.shared_bytes} bytes of shared memory even with "
+            f"smaller tiles, and the target has {launch.shared_bytes}; leave this code uncompiled"
         )
     return min(runnable, key=lambda candidate: build(candidate.source, arch).spill_bytes)

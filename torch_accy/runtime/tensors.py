@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,21 +19,28 @@ def host_names(device: torch.device) -> dict[str, Callable[..., Any]]:
     """`allocate(shape, strides, dtype)`, `view(base, shape, strides, offset)` and `conform`."""
     cuda = device.type == "cuda"
     allocate = torch_private.allocate_cuda if cuda else torch_private.allocate_cpu
-    return {"allocate": allocate, "view": torch_private.reinterpret, "conform": conform}
+    return {
+        "allocate": allocate,
+        "view": torch_private.reinterpret,
+        "conform": functools.partial(conform, cuda),
+    }
 
 
-def conform(tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype | None = None) -> Any:
+def conform(
+    cuda: bool, tensor: Any, shape: Sizes, strides: Sizes, dtype: torch.dtype | None = None
+) -> Any:
     """The tensor with the strides that it was traced with, by a copy if it came with others.
 
     A call may break the promise of its fake implementation, and a saved-tensor hook may give
     backward another layout than forward saved. With `dtype`, kernels are going to address the
     tensor, so any other difference is an error.
     """
-    if tensor is not None and tensor.shape == shape and dtype in (None, tensor.dtype):
+    is_alike = tensor is not None and tensor.shape == shape and tensor.is_cuda == cuda
+    if is_alike and dtype in (None, tensor.dtype):
         return tensor if tensor.stride() == strides else _restride(tensor, strides)
     if dtype is None:
         return tensor
-    found = "None" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"
+    found = "None" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
     raise InvalidArtifact(
         f"a tensor that was traced as {dtype} {shape} is {found}; "
         "if a custom op returned it, its fake implementation is wrong"

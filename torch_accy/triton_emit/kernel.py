@@ -128,7 +128,9 @@ class _Function:
             self._texts[parameter] = _Text(self._names.fresh(parameter.name or "carry"))
         for parameter, initial in zip(carried, var.args[3:], strict=True):
             self._line(depth, f"{self._text(parameter)} = {self._text(initial)}")
-        bounds = ", ".join(self._bare(bound).text for bound in var.args[:3])
+        # Triton gives the counter the type of its bounds, and that of a bare literal is int32.
+        first = (self._bare if counter.dtype.itemsize == 4 else self._typed)(var.args[0])
+        bounds = ", ".join(bound.text for bound in (first, *map(self._bare, var.args[1:3])))
         self._line(depth, f"for {self._text(counter)} in range({bounds}):")
         self._region(loop.body, depth + 1)
         if carried:

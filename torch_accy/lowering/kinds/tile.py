@@ -63,8 +63,8 @@ class Tile:
                 if counts := self._mask(effect.axes, effect.guard):
                     valid = b.apply(ew.OR, valid, b.apply(ew.NOT, counts))
                 b.effect(ir.Assert(effect.message), valid)
-        if any(output.overwrites for output in outputs) and self._lanes_are_shared():
-            b.effect(ir.Barrier())
+        if any(output.overwrites for output in outputs):
+            b.effect(ir.Barrier())  # Triton may have another thread load what this one stores
         for output in outputs:
             offset = b.expand(self._offset(output.offset), self.frame.shape(output.axes))
             mask = self._mask(output.axes, output.guard)
@@ -105,12 +105,6 @@ class Tile:
         zeros = b.expand(b.constant(0, torch.float32), frame.shape({row, column}))
         bounds = frame.size(0), frame.size(depth.size), frame.extents[depth]
         return b.loop(bounds, [replace(zeros, name="product")], add)[0]
-
-    def _lanes_are_shared(self) -> bool:
-        """May several threads have loaded one element? Then all must have, before it changes."""
-        schedule = self.frame.schedule
-        flat = self.frame.domain.kind == "elementwise" and schedule.rows == 1
-        return not flat or schedule.columns < schedule.threads
 
     def _mask(self, axes: frozenset[Axis], guard: int | None) -> Var | None:
         masks = (span.mask for axis, span in self.spans.items() if axis in axes)
@@ -205,8 +199,13 @@ class Tile:
             return self._narrow(self._values[atom.instruction])
         base = self.index(atom.base)
         if isinstance(atom, Quotient):
-            return named(b.apply(ew.TRUNC_DIVIDE, base, self.frame.size(atom.divisor)), "outer")
-        return named(b.apply(ew.FMOD, base, self.frame.size(atom.modulus)), "inner")
+            return named(b.apply(ew.TRUNC_DIVIDE, base, self._divisor(atom.divisor)), "outer")
+        return named(b.apply(ew.FMOD, base, self._divisor(atom.modulus)), "inner")
+
+    def _divisor(self, size: Size) -> Var:
+        """An empty value's lanes are all masked, but even they must not divide by zero."""
+        divisor = self.frame.size(size)
+        return divisor if at_most(1, size) else self.frame.b.apply(ew.MAXIMUM, divisor, 1)
 
 
 def row_start(offset: Index, column: Axis) -> Index | None:
