@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import stages
 from tests.backend.helpers import accy, kernels, results
+from tests.fuzz.campaign import Campaign
 from tests.stages import FILLED, TINY
 from torch_accy import WrongResult
+from torch_accy.checking.probes import with_checks
 from torch_accy.ir import elementwise as ew
 from torch_accy.kernel import helpers
 from torch_accy.runtime.interpreter.memory import Memory
@@ -149,6 +152,17 @@ def test_an_error_of_one_part_in_a_thousand_is_found(monkeypatch):
     monkeypatch.setattr(Memory, "store", drifting)
     with pytest.raises(WrongResult, match="in 300 of 300 elements"):
         accy(lambda x: x.softmax(1), check=True)(torch.randn(3, 100))
+
+
+@pytest.mark.sweep
+def test_random_programs_pass_it(monkeypatch):
+    def load(plan, executor, real=stages.load):
+        return real(with_checks(plan), executor)
+
+    monkeypatch.setattr(stages, "load", load)
+    campaign = Campaign().run(120, seed=0)
+    assert not campaign.signatures, "\n".join(campaign.reproducers)
+    assert campaign.outcomes["passed"] > 100
 
 
 CALLS = []
