@@ -1,16 +1,20 @@
 """Attention written as plain PyTorch: right, forward and backward, with no matrix of scores."""
 
 import copy
+import json
 from math import inf, nan
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torch_accy
+from benchmarks.workloads import WORKLOADS
 from tests.kernels import attention_variants as variants
 from tests.kernels.attention_variants import VARIANTS, arguments, distance, scaled, scores
 from tests.kernels.harness import assert_close
@@ -85,9 +89,18 @@ def test_a_variant_matches_eager(accy, variant):
 @pytest.mark.parametrize("variant", some_quick(VARIANTS, variants.soft_capped))
 def test_the_error_in_bfloat16_is_at_most_twice_eagers(accy, variant):
     args = arguments(variant, accy.device, torch.bfloat16, queries=67, keys=83)
-    got = step(accy.compile(variant), args)
+    with sdpa_kernel(SDPBackend.MATH):  # or some would go to flash on CUDA
+        got = step(accy.compile(variant), args)
     assert_within_twice_eagers_error(got, step(variant, args), step(variant, in_float64(args)))
     assert_fused(accy, args)
+
+
+def test_causal_attention_goes_to_flash_on_cuda(accy):
+    variant = variants.causal
+    args = arguments(variant, accy.device, torch.bfloat16, queries=67, keys=67)
+    got = step(accy.compile(variant), args)
+    assert_within_twice_eagers_error(got, step(variant, args), step(variant, in_float64(args)))
+    assert len(attention_launches(accy)) == (0 if accy.device.type == "cuda" else 3)
 
 
 def test_dropout_has_the_same_mask_forward_and_backward(accy):
@@ -212,6 +225,13 @@ def test_memory_grows_with_the_length_and_not_with_its_square(variant):
         return report.peak_bytes - whole
 
     assert peak(20_000) <= 10.5 * peak(2000)
+
+
+def test_soft_capped_attention_moves_at_most_an_eighth_of_inductors_bytes():
+    figures = json.loads((Path(__file__).parents[2] / "benchmarks/inductor_h100.json").read_text())
+    function, args = WORKLOADS["attention_softcap"].build("meta", "full")
+    ours = sum(x.bytes for x in steps_of(function, args, backward=True))
+    assert 8 * ours <= figures["workloads"]["attention_softcap"]["inductor"]["bytes"]
 
 
 def weights_returned(q, k, v):

@@ -95,7 +95,7 @@ def _is_widened(node: fx.Node) -> bool:
     """Is it a matrix of bytes, converted and perhaps scaled for the product?"""
     count = usual(example_of(node).numel())
     for _ in range(_MOST_OPS):
-        x = example_of(node)
+        x: Tensor = example_of(node)
         if x.element_size() == 1:
             return x.dtype != torch.bool
         whole = [

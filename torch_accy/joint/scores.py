@@ -95,12 +95,11 @@ def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
         return True
     if user.target in _PARTS and not equal(example_of(user).numel(), example_of(node).numel()):
         return False
-    queries, keys = (
-        axis if axis is None else result_axis(user, {node: axis}) for axis in scores.axes[node]
-    )
-    if keys is None or (queries is None) != (scores.axes[node][0] is None):
+    before = scores.axes[node]
+    rows, columns = (x if x is None else result_axis(user, {node: x}) for x in before)
+    if columns is None or (rows is None) != (before[0] is None):
         return False
-    _reach_back(scores, user, (queries, keys), set())
+    _reach_back(scores, user, (rows, columns), set())
     return True
 
 
