@@ -131,7 +131,7 @@ class _Fuser:
 
     def _stored(self, group: Group) -> frozenset[Buffer]:
         buffers = (write.buffer for write in group.writes)
-        return frozenset(b for b in buffers if b in self._kept or self._users[b] - group.roots)
+        return frozenset(b for b in buffers if b in self._kept or not self._users[b] <= group.roots)
 
     def _estimate(self, group: Group) -> Estimate:
         if group not in self._estimates:
@@ -154,7 +154,10 @@ class _Fuser:
 
     def _neighbours(self, unit: Unit[Work], group: Group) -> Iterator[Unit[Work]]:
         def nearest(units: dict[Unit[Work], None]) -> list[Unit[Work]]:
-            return heapq.nsmallest(_MOST_SIBLINGS, units, lambda u: abs(u.position - unit.position))
+            latest = itertools.islice(reversed(units), _MOST_SIBLINGS**2)
+            return heapq.nsmallest(
+                _MOST_SIBLINGS, latest, lambda u: abs(u.position - unit.position)
+            )
 
         yield from unit.before
         if len(group.members) > 1:  # a root's consumers have yet to be offered
