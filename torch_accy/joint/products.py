@@ -84,9 +84,9 @@ def _has_epilogue(product: fx.Node) -> bool:
                 computes |= user.target not in _VIEWS
                 if user not in nodes and len(nodes) < _MOST_OPS:
                     nodes.append(user)
-            elif find_rule(user.target) and user.target is not MATMUL:
-                return False
-            elif not computes and user.target is not aten.sym_size.int:
+            elif user.target is not aten.sym_size.int and (
+                not computes or (find_rule(user.target) and user.target is not MATMUL)
+            ):
                 return False
     return computes
 
