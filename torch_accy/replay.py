@@ -65,4 +65,6 @@ class Replay:
 
     def kernel(self, number: int, aligned: bool, sizes: tuple[int, ...]) -> None:
         template = list(self.plan().kernels.values())[number]
-        cubin.build(pipeline.chooser(template)(aligned, sizes).source, template.pieces[0].target.arch)
+        cubin.build(
+            pipeline.chooser(template)(aligned, sizes).source, template.pieces[0].target.arch
+        )

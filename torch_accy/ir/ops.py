@@ -184,7 +184,7 @@ class Scan(Op):
 
 @dataclass(frozen=True)
 class Dot(Op):
-    """(a, b) -> `a @ b` in float32. An `inline` one is computed again by each kernel that uses it."""
+    """(a, b) -> `a @ b` in float32. Each kernel that uses an `inline` one computes it again."""
 
     tf32: bool = False
     inline: bool = False
@@ -197,7 +197,7 @@ class Contract(Op):
 
 @dataclass(frozen=True)
 class Attend(Op):
-    """(scores, scale, values) -> `(softmax(scores) * scale) @ values`, and the softmax's statistics.
+    """(scores, scale, values) -> `(softmax(scores) * scale) @ values`, each row's max and sum.
 
     With `parts`, as for `Reduce`, each part of the keys is a softmax of its own.
     """

@@ -44,7 +44,7 @@ class Below(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """(a, b) -> the sum of `a * b` along `depth`. `sides` has the axes of a's rows and b's columns."""
+    """(a, b) -> the sum of `a * b` along `depth`. `sides`: the axes of a's rows, b's columns."""
 
     depth: Axis
     sides: tuple[frozenset[Axis], ...]

@@ -19,6 +19,7 @@ from torch_accy.lowering.roots import Root
 from torch_accy.lowering.tasks import Tasks
 from torch_accy.target import Target
 
+_MOST_TENSORS = 40
 _MOST_SIBLINGS = 6  # tried among the readers of one buffer
 
 Work = Group | Node  # a node is a call
@@ -118,6 +119,8 @@ class _Fuser:
             return between
         if isinstance(group := merge(first.work, second.work), str):
             return group
+        if len({read.buffer for read in group.reads} | self._stored(group)) > _MOST_TENSORS:
+            return "the kernel would have too many tensors"
         together = self._estimate(group)
         if together.spills:
             return "their rows would not fit in registers"

@@ -7,7 +7,7 @@ only for users that stay apart. It is made as if there were two of them.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from torch_accy.ir import elementwise as ew
@@ -19,10 +19,10 @@ from torch_accy.passes.scores import companions_of, scores_in, takes_tiles
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 _CHEAP = 40  # instructions for each element that a memory-bound kernel hides
-_NEARLY_FREE = 16
+_NEARLY_FREE = 24
 _WIDENING = 4  # a conversion, a scale and an offset
 _DEEPEST = 48  # bounds the tracer's recursion
-_LONGEST = 400
+_MOST_LOADS = 100  # a tree of slices doubles them at each level
 _MOST_SOURCES = 16
 _MOST_PIECES = 8
 COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum, ops.Dot, ops.Contract, ops.Attend)
@@ -45,7 +45,8 @@ class _Recipe(NamedTuple):
     sources: dict[Value, float]  # the bytes moved on account of each stored value
     cost: int = 0
     depth: int = 0
-    length: int = 1  # of the code, if no two of its paths meet at the same index
+    # By each value that it reaches at its own index, how many loads lie beneath that one.
+    loads: Mapping[Value, int] = {}
 
 
 class _Demand(NamedTuple):
@@ -67,15 +68,15 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 continue
             size = counts[value] * value.dtype.itemsize
             if value.in_memory:
-                recipes[value] = _Recipe({value: size})
+                recipes[value] = _Recipe({value: size}, loads={value: 1})
                 continue
             recipe, demand = _recipe(node, recipes, counts), demands[value]
             moved = sum(recipe.sources.values())
             if value in scores and recipe.depth <= _DEEPEST and value not in crossing:
                 worthwhile = not all(takes_tiles(x, value, scores) for x in graph.users[value])
-            elif isinstance(node.op, COMBINING) or has_many_pieces(node) or recipe.depth > _DEEPEST:
-                worthwhile = True
-            elif recipe.length > _LONGEST and not _is_free(node):
+            elif (
+                isinstance(node.op, COMBINING) or has_many_pieces(node) or _is_too_big(node, recipe)
+            ):
                 worthwhile = True
             elif value in crossing:
                 worthwhile = bool(recipe.sources)
@@ -87,22 +88,22 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
             elif value in stored_anyway:
                 worthwhile = moved >= size or recipe.cost > _CHEAP
             else:
-                repeated = recipe.cost * (demand.points - counts[value]) / target.rate
                 # A source with other uses may be one that this value's users read anyway.
                 shared = (
                     n for x, n in recipe.sources.items() if x.in_memory and demands[x].uses > 1
                 )
+                is_dear = moved - sum(shared) / 2 >= 2 * size or recipe.cost > _CHEAP
+                repeated = recipe.cost * (demand.points - counts[value]) / target.rate
                 worthwhile = (
-                    (
-                        demand.uses > 1
-                        and (moved - sum(shared) / 2 >= 2 * size or recipe.cost > _CHEAP)
-                    )
+                    (demand.uses > 1 and is_dear)
                     or (recipe.cost > _NEARLY_FREE and repeated > LAUNCH_SECONDS)
                     or len(recipe.sources) > _MOST_SOURCES
                 )
             if worthwhile:
                 roots.add(value)
-                recipe = _Recipe({value: size if value in stored_anyway else 2 * size})
+                recipe = _Recipe(
+                    {value: size if value in stored_anyway else 2 * size}, loads={value: 1}
+                )
             recipes[value] = recipe
     return roots
 
@@ -132,10 +133,16 @@ def _recipe(node: Node, recipes: dict[Value, _Recipe], counts: dict[Value, int])
         cost, depth = cost + (0 if is_address else given.cost), max(depth, given.depth + 1)
     if isinstance(node.op, ops.Pad | ops.Concatenate):
         cost += 3 * len(node.operands)
-    operands = (
-        node.operands[:1] if isinstance(node.op, ops.Gather) else dict.fromkeys(node.operands)
+    loads = {x: n for operand in node.operands for x, n in recipes[operand].loads.items()}
+    if loads and isinstance(node.op, (*MOVEMENT, ops.Gather, ops.Pad, ops.Concatenate)):
+        loads = {node.result: sum(loads.values())}
+    return _Recipe(sources, cost, depth, loads)
+
+
+def _is_too_big(node: Node, recipe: _Recipe) -> bool:
+    return recipe.depth > _DEEPEST or (
+        sum(recipe.loads.values()) > _MOST_LOADS and not _is_free(node)
     )
-    return _Recipe(sources, cost, depth, 1 + sum(recipes[operand].length for operand in operands))
 
 
 def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:

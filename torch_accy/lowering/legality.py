@@ -12,7 +12,6 @@ from torch_accy.lowering.index import Axis, Index
 from torch_accy.lowering.roots import axes_of
 
 _MOST_ALIGNMENTS = 4
-_MOST_TENSORS = 40
 _LONGEST_BODY = 1500
 
 Digits = list[tuple[Axis, Size]]  # axes with their weights, from the slowest
@@ -63,8 +62,6 @@ def broken_rule(group: Group) -> str | None:
                 read.buffer is old and not (read.direct and read.offset == write.offset)
             ):
                 return "it would overwrite what other threads still read"
-    if len({access.buffer for access in (*group.reads, *group.writes)}) > _MOST_TENSORS:
-        return "the kernel would have too many tensors"
     return None
 
 
