@@ -9,6 +9,7 @@ from torch_accy.ir import ops
 from torch_accy.ir.sizes import Size, product
 from torch_accy.lowering.groups import Group
 from torch_accy.lowering.index import Axis, Index, unflatten
+from torch_accy.lowering.roots import Segments
 
 Kind = Literal["elementwise", "row", "column", "row_with_sums", "attention", "dot"]
 
@@ -41,6 +42,10 @@ class Domain:
     chunk: Size = None
     transposes: bool = False  # is some large access contiguous down the rows?
     products: Products | None = None
+
+    @property
+    def has_segments(self) -> bool:
+        return self.parts is not None and self.chunk is None
 
     @property
     def batch(self) -> Axis:
@@ -102,9 +107,10 @@ def arrange(group: Group) -> Arrangement:
         along = [axis for axis in order if axis in reduced]
         for position in group.scan_positions:
             along = group.order_of(position)
+        is_slow = kept and along and order[-1] not in reduced
         if split is not None and group.reduced_sets:
             kind, rows, columns = "row_with_sums", kept, along
-        elif (parts is not None and chunk is None) or (kept and along and order[-1] not in reduced):
+        elif is_slow or isinstance(group.members[0].root, Segments):
             kind, rows, columns = "column", along, kept
         else:
             kind, rows, columns = "row", kept, along

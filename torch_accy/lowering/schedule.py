@@ -45,10 +45,11 @@ class Schedule:
 
 
 class Pressure(NamedTuple):
-    """How many 32-bit registers each point of a tile takes."""
+    """What each point of a tile takes. The first two count 32-bit registers."""
 
     held: int = 1  # to outlast a reduction, if the block holds its row
     walking: int = 1  # for one step of a loop, if it does not
+    tile_bytes: int = 0  # loaded beside a matrix product, as a bias or a mask is
 
 
 def leaner(schedule: Schedule, domain: Domain) -> Schedule | None:
@@ -77,7 +78,7 @@ def _halved(schedule: Schedule, domain: Domain) -> Schedule | None:
 def choose_schedule(
     domain: Domain, rows: int, columns: int, pressure: Pressure, target: Target
 ) -> Schedule:
-    if domain.parts is not None and domain.chunk is None:
+    if domain.has_segments:
         return _for_segments(domain, columns)
     if target.interpreter:
         return _for_interpreter(domain, rows, columns, pressure.held)

@@ -107,15 +107,12 @@ class _Finder:
         if store.op != ops.Store() or not value.in_memory:
             return None
         place = self.places[value]
-        sides = zip(value.shape, place.strides, strides, strict=True)
         # The caller's tensors may be misaligned or about to change, and then the copy is needed.
-        if place != place.buffer.whole or place.buffer.source != "call" or place.buffer.views:
+        is_ours = place == place.buffer.whole and place.buffer.source == "call"
+        sides = zip(value.shape, place.strides, strides, strict=True)
+        if not is_ours or place.buffer.views or any(n != 1 and a != b for n, a, b in sides):
             return None
-        return (
-            replace(place, type=store.result.type)
-            if all(n == 1 or a == b for n, a, b in sides)
-            else None
-        )
+        return replace(place, type=store.result.type)
 
     def _dense(self, value: Value) -> Type:
         return replace(value.tensor, strides=self._layouts.strides(value))

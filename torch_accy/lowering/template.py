@@ -72,7 +72,7 @@ class Template:
     def kind(self) -> str:
         if self.domain.products:
             return self.domain.kind
-        if self.body.bounds:
+        if self.domain.has_segments:
             return "segments"
         if any(isinstance(e, Output) and (e.combine or e.offset.data()) for e in self.body.effects):
             return "scatter"
@@ -110,7 +110,7 @@ class Template:
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
         value = partial(evaluate, values=values)
         if domain.products:
-            schedule = choose_tiles(domain, value, self._pressure.walking, self.target, spills)
+            schedule = choose_tiles(domain, value, self._pressure.tile_bytes, self.target, spills)
         else:
             schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
             for _ in range(spills):

@@ -65,7 +65,7 @@ def pressure_of(body: Body, domain: Domain) -> Pressure:
         loads = (
             body[n] for n in body.live if isinstance(body[n].op, Load) and tile <= body[n].axes
         )
-        return Pressure(walking=sum(load.dtype.itemsize for load in loads))
+        return Pressure(tile_bytes=sum(load.dtype.itemsize for load in loads))
     if domain.kind == "elementwise":
         return Pressure()
     return Pressure(_held(body, domain), max(map(walking, stages_of(body, domain.reduced))))
