@@ -2,8 +2,8 @@
 
 It is a list of scalar instructions, each named by its position. The ops are those of the graph
 that compute, and those below in place of all that move. Bodies compare by value, which is how
-equal kernels are found. A `Reduce` here has no axes, which its domain knows, and has two more kinds:
-"contract" and "attend", for the graph's `Contract` and `Attend`.
+equal kernels are found. A `Reduce` here has no axes, which its domain knows, and has two more
+kinds: "contract" and "attend", for the graph's `Contract` and `Attend`.
 """
 
 from __future__ import annotations
