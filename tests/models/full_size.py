@@ -16,14 +16,15 @@ ARCHS = (80, 90, 100)
 
 def findings(name):
     steps = [step for graph in report_of(WORKLOADS[name]).graphs for step in graph.steps]
-    kernels = {step.kernel for step in steps if step.kernel}
+    launches = {step.launch.source: step.launch for step in steps if step.launch}.values()
+    # What the launch path would run on each: a variant that spills there gives way to a leaner one.
+    kernels = {(cubin.without_spills(x, arch).source, arch) for x in launches for arch in ARCHS}
     return {
         "kernels": len(kernels),
         "fallbacks": [f"{step.name}: {step.reason}" for step in steps if step.kind == "fallback"],
         "spills": [
             f"{kernel.name} spills {spilled} bytes on sm_{arch}"
-            for kernel in kernels
-            for arch in ARCHS
+            for kernel, arch in kernels
             if (spilled := cubin.build(kernel, arch).spill_bytes)
         ],
     }

@@ -69,8 +69,8 @@ def _halved(schedule: Schedule, domain: Domain) -> Schedule | None:
     if schedule.rows > 1:
         looped = schedule.looped or domain.kind == "column"
         return replace(schedule, rows=schedule.rows // 2, looped=looped)
-    if domain.kind == "row_with_sums":
-        return None
+    if domain.kind == "row_with_sums":  # its row has to stay in registers
+        return replace(schedule, threads=256) if schedule.threads < 256 else None
     columns = min(schedule.columns // 2, schedule.threads * domain.quad)
     return replace(schedule, columns=max(columns, 1), looped=domain.kind != "elementwise")
 
