@@ -1,7 +1,8 @@
-"""Six programs of other families than the workloads, at odd sizes.
+"""Programs of other families than the workloads, at odd sizes.
 
 They were written before any plan for them was seen, to show whether the compiler's choices carry
-over to programs that did not shape them.
+over to programs that did not shape them. Of them, `expert_router` and `contrastive_distillation`
+have since shaped one choice each.
 """
 
 from __future__ import annotations
@@ -166,3 +167,37 @@ def _detection_loss(m: Maker) -> Case:
         torch.cat((corner, corner + side.abs()), dim=-1),
         m.ids(classes + 1, batch, anchors),
     )
+
+
+@register("squeeze_and_excite", backward=True)
+def _squeeze_and_excite(m: Maker) -> Case:
+    """A mobile net's gate over channels, between a hard swish and a residual."""
+    batch, channels, narrow, side = m.pick((2, 10, 3, 5), (45, 232, 58, 29))
+
+    def fn(x: Tensor, down: Tensor, up: Tensor, skip: Tensor) -> Tensor:
+        x = F.hardswish(x)
+        gate = F.hardsigmoid(F.linear(F.linear(x.mean((2, 3)), down).relu(), up))
+        return x * gate[:, :, None, None] + skip
+
+    image = (batch, channels, side, side)
+    shapes = [image, (narrow, channels), (channels, narrow), image]
+    return fn, tuple(m.randn(*shape, grad=True) for shape in shapes)
+
+
+@register("clipped_policy_loss", backward=True)
+def _clipped_policy_loss(m: Maker) -> Case:
+    """Proximal policy optimisation over masked steps, with an entropy bonus."""
+    batch, steps, actions = m.pick((3, 7, 11), (37, 419, 3001))
+
+    def fn(logits: Tensor, taken: Tensor, before: Tensor, gain: Tensor, lengths: Tensor) -> Tensor:
+        logs = logits.float().log_softmax(-1)
+        ratio = (logs.gather(-1, taken[..., None])[..., 0] - before).exp()
+        gain = (gain - gain.mean()) / (gain.std() + 1e-8)
+        loss = -torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain)
+        loss = loss + 0.01 * (logs.exp() * logs).sum(-1)
+        counted = torch.arange(steps, device=logits.device) <= lengths[:, None]
+        return (loss * counted).sum() / counted.sum()
+
+    before, gain = (m.randn(batch, steps, dtype=torch.float32) for _ in range(2))
+    logits = m.randn(batch, steps, actions, grad=True)
+    return fn, (logits, m.ids(actions, batch, steps), before, gain, m.ids(steps, batch))

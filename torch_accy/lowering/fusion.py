@@ -115,12 +115,12 @@ class _Fuser:
 
     def _merge(self, first: Unit[Work], second: Unit[Work]) -> str | None:
         assert isinstance(first.work, Group) and isinstance(second.work, Group)
+        if self._tensors(first.work, second.work) > _MOST_TENSORS:
+            return "the kernel would have too many tensors"
         if isinstance(between := self._order.between(first, second), str):
             return between
         if isinstance(group := merge(first.work, second.work), str):
             return group
-        if len({read.buffer for read in group.reads} | self._stored(group)) > _MOST_TENSORS:
-            return "the kernel would have too many tensors"
         together = self._estimate(group)
         if together.spills:
             return "their rows would not fit in registers"
@@ -132,9 +132,15 @@ class _Fuser:
         self._offer(self._order.merge(first, second, group, *between))
         return None
 
-    def _stored(self, group: Group) -> frozenset[Buffer]:
-        buffers = (write.buffer for write in group.writes)
-        return frozenset(b for b in buffers if b in self._kept or not self._users[b] <= group.roots)
+    def _stored(self, *groups: Group) -> frozenset[Buffer]:
+        """What one kernel for these groups would have to store."""
+        roots = frozenset().union(*(group.roots for group in groups))
+        buffers = (write.buffer for group in groups for write in group.writes)
+        return frozenset(b for b in buffers if b in self._kept or not self._users[b] <= roots)
+
+    def _tensors(self, first: Group, second: Group) -> int:
+        loaded = {read.buffer for read in (*first.reads, *second.reads)}
+        return len(loaded - {write.buffer for write in first.writes} | self._stored(first, second))
 
     def _estimate(self, group: Group) -> Estimate:
         if group not in self._estimates:
