@@ -27,7 +27,7 @@ def test_the_table_has_a_mean_for_each_whole_group_and_names_what_is_worse():
         theirs = Counts(8, 100_000_000, 0)
         return Comparison(name, True, Counts(launches, moved, 0), theirs, theirs, 0, 0, 0)
 
-    assert [len(names) for names in GROUPS.values()] == [17, 6, 6]
+    assert [len(names) for names in GROUPS.values()] == [17, 6, 8]
     models = [row(name, 2 if n % 2 else 8, 102_000_000) for n, name in enumerate(GROUPS["models"])]
     table = markdown([*models, row("rope", 9, 1), row("cumsum", 1, 103_000_000)])
     assert "| gpt2_train* | 8 / 8 / 8 | 102 / 100 / 100 |" in table
