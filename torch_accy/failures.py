@@ -17,7 +17,7 @@ from torch_accy.errors import AccyError, InternalError, Origin
 from torch_accy.options import Options
 from torch_accy.reproducer import script
 from torch_accy.runtime import cubin
-from torch_accy.runtime.cuda import CudaDevice
+from torch_accy.runtime.cuda import CudaDevice, architecture
 from torch_accy.runtime.executor import Executor
 
 Stage = Callable[..., AbstractContextManager[None]]
@@ -65,8 +65,7 @@ def built_in(stage: Stage, choose: Chooser, executor: Executor, number: int) -> 
         with stage("kernel", f"kernel({number}, {aligned}, {sizes})"):
             launch = choose(aligned, sizes)
             if isinstance(executor, CudaDevice) and launch.blocks:
-                major, minor = torch.cuda.get_device_capability(executor.index)
-                cubin.build(launch.source, 10 * major + minor)
+                cubin.build(launch.source, architecture(executor.index))
         return launch
 
     return build

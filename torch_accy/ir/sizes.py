@@ -20,7 +20,7 @@ Shape: TypeAlias = tuple[Size, ...]
 Hints: TypeAlias = Mapping[sympy.Symbol, int]
 
 # What a size that depends on data is taken to be, when a choice affects only speed.
-_UNKNOWN_SIZE = 1024
+UNKNOWN_SIZE = 1024
 
 
 def normal(size: Size) -> Size:
@@ -86,7 +86,7 @@ def hint(size: Size, hints: Hints) -> int:
     """The value that `size` had while tracing. It guides speed and never correctness."""
     if type(size) is int:
         return size
-    values = {s: sympy.Integer(hints.get(s, _UNKNOWN_SIZE)) for s in size.free_symbols}
+    values = {s: sympy.Integer(hints.get(s, UNKNOWN_SIZE)) for s in size.free_symbols}
     return int(size.xreplace(values))
 
 

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_accy import torch_private
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
+from torch_accy.ir.sizes import UNKNOWN_SIZE
 
-_UNKNOWN_SIZE = 1024  # stands for one that depends on data
 # What a new node takes from the one that it stands for: the user's line and checkpoint region.
 _INHERITED = (
     "stack_trace fwd_stack_trace original_aten custom partitioner_tag recompute ac_graph_id"
@@ -117,7 +117,7 @@ def usual(size: Any) -> int:
     """A size as it was while tracing."""
     if isinstance(size, int):
         return size
-    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+    return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
 
 
 def usual_bytes(x: Tensor) -> int:
