@@ -3,8 +3,6 @@
 Triton and the compiler are loaded on first use.
 """
 
-from __future__ import annotations
-
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 

@@ -1,7 +1,5 @@
 """Dynamo's graph -> AOTAutograd's graphs, each handed to a compiler with its inputs' names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from functools import partial

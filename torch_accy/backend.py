@@ -1,7 +1,5 @@
 """Dynamo's entry: `torch.compile(model, backend="accy")`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where the kernels of one of Dynamo's graphs run."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections import Counter

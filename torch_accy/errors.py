@@ -1,7 +1,5 @@
 """The errors that torch_accy raises, and the place in the user's program that they name."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import PurePath
 

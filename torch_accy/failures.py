@@ -1,7 +1,5 @@
 """Turns a fault in a stage into an error that says where it happened and how to repeat it."""
 
-from __future__ import annotations
-
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator

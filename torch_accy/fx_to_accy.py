@@ -1,7 +1,5 @@
 """From the FX graphs that AOTAutograd makes to the accy graph: the walk and its boundary."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Container, Iterator, Sequence

@@ -4,8 +4,6 @@ AOTAutograd's functional graph, and the kernels made from it, are right only whi
 argument overlaps the others as it did when it was traced.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 import warnings

@@ -1,7 +1,5 @@
 """Sees the joint graph, and decides what forward saves and what backward recomputes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The stages in order: FX graph -> accy graph -> plan -> source -> a function that runs it."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

@@ -1,7 +1,5 @@
 """What a reproducer script runs: it rebuilds an FX graph on fake tensors and compiles it."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Writes an FX graph as a script that compiles it again, with no data and no GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The GPUs that schedules are made for, by the figures that their maker publishes."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Every name of torch that is not public, so that a new version of torch breaks one file."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import weakref

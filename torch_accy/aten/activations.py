@@ -1,7 +1,5 @@
 """Activations and their gradients. The rarer ones come through their decompositions."""
 
-from __future__ import annotations
-
 import math
 
 from torch_accy.aten.builder import AtenBuilder

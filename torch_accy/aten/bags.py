@@ -1,7 +1,5 @@
 """Embedding bags: the rows of a table, combined over runs of indices."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -4,8 +4,6 @@ Narrow floats are handled here and nowhere else: `widen` and `promote` on the wa
 `fit` on the way out.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

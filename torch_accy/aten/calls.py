@@ -1,7 +1,5 @@
 """What is known of an op that stays a call: its kind, its effect, and whether it aliases."""
 
-from __future__ import annotations
-
 import operator
 import re
 from typing import Literal

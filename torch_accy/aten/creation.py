@@ -1,7 +1,5 @@
 """Tensors from nothing."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -5,8 +5,6 @@ taken apart here, because the partitioner must see inside them to save less for 
 without a rule take PyTorch's decomposition, where that is exact and leads to ops that have one.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The `_foreach` ops, unrolled into one op for each tensor."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

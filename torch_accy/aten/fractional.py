@@ -1,7 +1,5 @@
 """Fractional max pooling, whose windows lie where random numbers put them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

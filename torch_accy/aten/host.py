@@ -3,8 +3,6 @@
 Nothing here asks a SymInt a question, so nothing adds a guard.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Reads at indices that are data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

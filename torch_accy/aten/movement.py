@@ -1,7 +1,5 @@
 """Views, and the copies that only move elements."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The user's line and the ATen op behind an FX node."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

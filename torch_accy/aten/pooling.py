@@ -5,8 +5,6 @@ along those. A gradient is pooled the same way, over the results that each eleme
 so none needs a scatter.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Matrix products that run in our kernels. A rewrite of the FX graph chooses which those are."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

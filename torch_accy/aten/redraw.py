@@ -1,7 +1,5 @@
 """A dropout mask as a pure function of a seed, so that backward can draw it again."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

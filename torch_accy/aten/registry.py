@@ -6,8 +6,6 @@ that PyTorch traced, so a rule leaves a narrow float in float32 and need not res
 size 1. A rule is not asked for results that are all empty.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """Resampling: each result is a weighted sum of the elements around a position that is a float."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Writes at indices that are data."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Searches in sorted values, and sums over the runs that they find, which need no atomics."""
 
-from __future__ import annotations
-
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, common_dtype

@@ -1,7 +1,5 @@
 """Special functions that take a fixed number of steps. Those that loop on data stay with ATen."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

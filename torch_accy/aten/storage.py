@@ -4,8 +4,6 @@ Kernels read a tensor's value and never need its storage. A call or an output ne
 memory, with eager's strides and aliasing, and gets a view of the buffer that eager allocated.
 """
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 

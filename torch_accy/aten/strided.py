@@ -4,8 +4,6 @@ Nothing guards where an input lies in its storage, or how long that is, so the h
 each call. The offsets within a buffer that the graph computes are those that were traced.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What an FX graph, and the example values on its nodes, say about a node."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ A kernel that leaves a result unfinished (the fill before a scatter, a piece of 
 parts of a split reduction) has no claim to it. The kernel that finishes it answers for both.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 from dataclasses import dataclass

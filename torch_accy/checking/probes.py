@@ -3,8 +3,6 @@
 The probes only read, and run no call again, so results, effects and random draws stay the same.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence

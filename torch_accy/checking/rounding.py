@@ -5,8 +5,6 @@ So the reference is run again with its own rounding disturbed at random, and eac
 far from the reference as those runs show that rounding can move it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Sequence

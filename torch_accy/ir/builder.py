@@ -1,7 +1,5 @@
 """Builds graphs. It merges equal nodes and leaves out those that would change nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """The dtypes that kernels handle, in the classes that ops accept."""
 
-from __future__ import annotations
-
 import torch
 
 BOOL = frozenset({torch.bool})

@@ -1,7 +1,5 @@
 """The table of elementwise ops. The operands of one op share a shape and a dtype."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Runs a graph with plain PyTorch. This is the reference that kernels are held to."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -3,8 +3,6 @@
 A result's dtype and shape stand in its `Type`, so an op holds only what that leaves open.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """A graph as text, one node to a line."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Python numbers as values of a dtype."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,8 +4,6 @@ A size is kept normal (an `int` if constant, else expanded), so `==` compares si
 graph never calls sympy. Every question about symbols answers "yes" only if that is proved.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Where the host gets each symbol from, and how it computes with them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Sizes are compared exactly where an op passes them through. Bounds and element c
 only where they are provably wrong, since PyTorch may know more about a symbol than the graph does.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Keeps attention's scores out of memory: backward recomputes them from each row's statistics."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Follows one axis through ops that treat each position along it alike and apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ Given another layout, cuDNN transposes each operand and result itself. Our kerne
 convolutions write either layout alike, so copies remain only for weights and at the graph's edges.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

@@ -1,7 +1,5 @@
 """Decides for each dropout whether backward reads its mask or draws it again."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

@@ -1,7 +1,5 @@
 """Reads and adds nodes of an FX graph, each with the example value that tracing would give it."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any

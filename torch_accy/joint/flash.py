@@ -1,7 +1,5 @@
 """Leaves plain and causal attention to PyTorch's flash kernels. No row of it is fully masked."""
 
-from __future__ import annotations
-
 import operator
 from contextlib import suppress
 from typing import NamedTuple

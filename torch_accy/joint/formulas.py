@@ -1,7 +1,5 @@
 """What a matrix made of scores holds, as a formula on each side of its diagonal."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Mapping

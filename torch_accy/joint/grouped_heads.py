@@ -4,8 +4,6 @@ The calls become those that `scaled_dot_product_attention(..., enable_gqa=True)`
 backward are each right on their own, so each is rewritten on its own.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

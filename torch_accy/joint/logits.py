@@ -6,8 +6,6 @@ Its *exits* are the ops that take it apart. If every exit can be put together fr
 part of the body need ever exist whole.
 """
 
-from __future__ import annotations
-
 import heapq
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Takes a matrix product from cuBLAS where the estimate shows a clear gain from its neighbours."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, fx
 

@@ -1,7 +1,5 @@
 """Lets backward read less than autograd's formulas name. The partitioner's cut does the rest."""
 
-from __future__ import annotations
-
 import math
 import operator
 

@@ -4,8 +4,6 @@ The scores are all the values, forward and backward, that have an element for ea
 and a key and that come from a product over a head. If nothing needs them whole, they never exist.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -4,8 +4,6 @@ This runs on a graph that is about to be compiled, after the partitioner. Each p
 with `out=`. A call that mutates is a barrier, so the slices stay in order, one live at a time.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Carries a change of strides down a graph, as far as nobody can tell."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Container
 from typing import Any

@@ -1,7 +1,5 @@
 """Builds kernel IR. Equal instructions are built once, outside every loop that they ignore."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """What a kernel needs of a GPU, read off its IR and checked before Triton sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

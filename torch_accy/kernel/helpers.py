@@ -1,7 +1,5 @@
 """Scalar functions that Triton lacks, or defines otherwise than PyTorch does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

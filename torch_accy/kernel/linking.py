@@ -1,7 +1,5 @@
 """Which helpers a kernel's module needs, and in what order."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from torch_accy.errors import InvalidArtifact

@@ -4,8 +4,6 @@ Its only pointer is to a table of int64: each entry's first block, then each ent
 for each entry the address of each of its tensors.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 A kernel writes over a dying buffer where its load and its store have the very same offsets.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Independent kernels in one launch. Each has a range of the blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What should fuse: an estimate of a group's time, from the target's figures."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Flattens a group's axes into rows and columns. Columns are what is near in memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

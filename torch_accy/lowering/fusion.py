@@ -1,7 +1,5 @@
 """Fusion: takes the merge that saves most, and repeats."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections import defaultdict

@@ -4,8 +4,6 @@ A root that ends up in one kernel with all of its users is never stored, so this
 only for users that stay apart. It is made as if there were two of them.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import NamedTuple

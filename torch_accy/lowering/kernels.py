@@ -1,7 +1,5 @@
 """A fused group -> the step that runs it."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The order in which each value's elements lie, or would if its producer wrote them as it reads."""
 
-from __future__ import annotations
-
 import math
 
 from torch_accy.ir import ops

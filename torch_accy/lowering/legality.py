@@ -1,7 +1,5 @@
 """What may fuse: lays one group's axes over another's, and checks the rules of a group."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from torch_accy.ir import ops

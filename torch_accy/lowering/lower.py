@@ -1,7 +1,5 @@
 """The steps from a graph to its plan."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from torch_accy.errors import InvalidArtifact

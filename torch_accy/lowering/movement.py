@@ -1,7 +1,5 @@
 """Each op that only moves elements, as a map from the result's index to the operand's."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

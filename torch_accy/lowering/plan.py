@@ -1,7 +1,5 @@
 """A plan: the steps that run a graph, in order, and the life of each buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

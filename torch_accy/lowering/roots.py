@@ -1,7 +1,5 @@
 """Roots: the computations that would each be a kernel if nothing were fused."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch_accy.errors import Origin

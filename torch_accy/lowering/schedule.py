@@ -1,7 +1,5 @@
 """Block schedules: how many threads a block has, and the tile of the domain that it holds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Puts independent kernels into one launch: a batch if they are alike and many, else a bundle."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

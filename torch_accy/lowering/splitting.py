@@ -1,7 +1,5 @@
 """Splits reductions and scans that would leave the card idle into parts, and joins those."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Breaks a graph into tasks, which are roots and calls, and gives each stored value its place."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 

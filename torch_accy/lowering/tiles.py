@@ -1,7 +1,5 @@
 """Schedules for kernels with matrix products, from the target's shared memory and registers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any

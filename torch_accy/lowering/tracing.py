@@ -1,7 +1,5 @@
 """Turns a value at an index into a body's instructions. Every kernel kind is built on this."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 

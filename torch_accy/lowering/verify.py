@@ -1,7 +1,5 @@
 """Checks a plan for what the interpreter, which runs one thread at a time, could never show."""
 
-from __future__ import annotations
-
 from torch_accy.errors import InvalidArtifact
 from torch_accy.ir.graph import Value
 from torch_accy.lowering.body import Load, Output

@@ -1,7 +1,5 @@
 """Passes from graph to graph. Each takes time linear in the graph's size."""
 
-from __future__ import annotations
-
 from torch_accy.ir.graph import Graph
 from torch_accy.passes.fold import fold
 from torch_accy.passes.rewrite import rewrite

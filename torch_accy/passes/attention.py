@@ -1,7 +1,5 @@
 """Rewrites what is made of attention's scores into ops that one pass over their tiles can do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Local rewrites that change no value: not a NaN, an infinity or the sign of a zero."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Questions about how a value was made."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

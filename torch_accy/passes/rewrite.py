@@ -1,7 +1,5 @@
 """The one way to change a graph: build it again, node by node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """For `numerics="eager"`: each op rounds its result to its dtype, fused or not."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch_accy.ir import ops

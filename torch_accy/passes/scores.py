@@ -1,7 +1,5 @@
 """Follows the result of an inline dot through the ops that a tile of it can pass."""
 
-from __future__ import annotations
-
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Value

@@ -3,8 +3,6 @@
 Such a pair can be computed in one pass over a row that does not fit in registers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Follows a call through Dynamo and AOTAutograd, and plans each graph that it runs."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Sequence

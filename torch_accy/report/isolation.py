@@ -1,7 +1,5 @@
 """Compiles a function for one call, apart from what `torch.compile` knows of that function."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import types

@@ -1,7 +1,5 @@
 """Undoes what a call does to tensors, gradients and random state."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The parts of a report: runs of graphs, and their steps."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Whether a kernel keeps enough loads in flight to reach the card's bandwidth."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torch_accy.ir.sizes import ceil_div

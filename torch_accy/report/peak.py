@@ -1,7 +1,5 @@
 """The most memory that a sequence of plans holds at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

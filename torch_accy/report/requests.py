@@ -4,8 +4,6 @@ Caches serve most of what exceeds the distinct bytes. A guarded access counts as
 held, and an atomic counts as a load and a store.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

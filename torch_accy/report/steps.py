@@ -1,7 +1,5 @@
 """A plan and the arguments of one run -> the steps that it launches."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Options that are off by default, and when a call would gain from one."""
 
-from __future__ import annotations
-
 from torch_accy.report.text import megabytes
 from torch_accy.target import Target
 

@@ -1,7 +1,5 @@
 """A report as a table. Steps that repeat, as layers do, share a row."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 

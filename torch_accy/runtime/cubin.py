@@ -1,7 +1,5 @@
 """Kernel source -> machine code for one architecture. No GPU is needed."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 import tempfile

@@ -1,7 +1,5 @@
 """Launches compiled kernels on a CUDA device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache

@@ -1,7 +1,5 @@
 """What a host function needs from whatever runs its kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """Kernel source -> the `triton.jit` function that it defines."""
 
-from __future__ import annotations
-
 import hashlib
 import linecache
 import threading

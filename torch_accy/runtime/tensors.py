@@ -1,7 +1,5 @@
 """What a host function does with tensors between its kernels."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Every name of Triton that is not public, and every difference between its versions."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A plan -> the source of its host function: straight-line code that never synchronises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Kernel IR -> the source of a Triton module."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Makes identifiers out of any text, so that nothing a user has named is ever run as code."""
 
-from __future__ import annotations
-
 import builtins
 import keyword
 import re

@@ -1,7 +1,5 @@
 """How Triton spells dtypes, constants and the elementwise table."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Reductions that are matrix products: each tile of weights, times the values of its columns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

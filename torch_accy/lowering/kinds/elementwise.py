@@ -3,8 +3,6 @@
 Scatters are of this kind too, and so is a matrix product with its epilogue.
 """
 
-from __future__ import annotations
-
 from torch_accy.ir import elementwise as ew
 from torch_accy.kernel.builder import named, number_in
 from torch_accy.lowering.kinds.frame import Frame, Span

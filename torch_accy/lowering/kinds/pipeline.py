@@ -5,8 +5,6 @@ products in it, attention. A block holds the whole axis in registers if it can, 
 once for each stage.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from torch_accy.ir import elementwise as ew

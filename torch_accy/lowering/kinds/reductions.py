@@ -1,7 +1,5 @@
 """How each reduction is computed: over a tile that holds all of its elements, or tile by tile."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The row pipeline over many rows, with column sums: a norm's whole backward pass in one read."""
 
-from __future__ import annotations
-
 from torch_accy.kernel.builder import named
 from torch_accy.lowering.kinds.frame import Frame, Span
 from torch_accy.lowering.kinds.pipeline import hold

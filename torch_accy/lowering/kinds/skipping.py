@@ -5,8 +5,6 @@ carried through the body. If every reduction then gets its identity, that side o
 skipped. A NaN or an infinity in what is skipped does not spread, as it would in eager.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

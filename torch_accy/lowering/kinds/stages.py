@@ -1,7 +1,5 @@
 """A body as stages: each needs the results of the reductions of those before it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from torch_accy.ir import ops

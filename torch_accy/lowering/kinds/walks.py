@@ -1,7 +1,5 @@
 """How a block's tiles cover the reduced axis."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Uses a function of torch for what numpy lacks, without showing it to the user's tools."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 

@@ -3,8 +3,6 @@
 numpy has no bf16 or fp8, so a block of one of these holds its bits.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

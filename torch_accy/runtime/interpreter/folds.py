@@ -1,7 +1,5 @@
 """`tl.reduce` and `tl.associative_scan`, in log2(n) calls of the combine function on blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a kernel tells the compiler about its values. The compiler trusts it; this checks it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`triton.language` as an interpreted kernel sees it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from types import ModuleType

@@ -1,7 +1,5 @@
 """One interpreted launch: the arguments, then each program in turn."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Stand-ins for the functions of CUDA's libdevice."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """The storage behind one pointer argument, read and written in place with its bounds checked."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

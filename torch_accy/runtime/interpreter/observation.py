@@ -1,7 +1,5 @@
 """Lets a test see which kernels ran, and what they read and wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar

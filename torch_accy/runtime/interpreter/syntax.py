@@ -1,7 +1,5 @@
 """Gives Python's statements the meaning that they have in a compiled kernel."""
 
-from __future__ import annotations
-
 import ast
 import inspect
 import textwrap

@@ -1,7 +1,5 @@
 """The values of an interpreted kernel. Triton's own rules give their types."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 
