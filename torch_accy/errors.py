@@ -1,5 +1,7 @@
 """The errors that torch_accy raises, and the place in the user's program that they name."""
 
+import functools
+import warnings
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -57,3 +59,9 @@ class WrongResult(AccyError):
 
 class InternalError(AccyError):
     """A stage of the compiler failed. This is a fault in torch_accy."""
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Python's own memory of warnings is wiped whenever a library changes the filters."""
+    warnings.warn(message, stacklevel=1)

@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from torch_accy.errors import InvalidOption
+from torch_accy import torch_private
+from torch_accy.errors import InvalidOption, warn_once
 from torch_accy.target import Target, requested_target
 
 Numerics = Literal["default", "eager", "fast"]
 
-MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "lite": {},
+    "reduce-overhead": {"cudagraphs": True},
+    "max-autotune": {"cudagraphs": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+
+# Inductor's names for what we have too: our option, and its values for Inductor's off and on.
+_FROM_INDUCTOR: dict[str, tuple[str, object, object]] = {
+    "triton.cudagraphs": ("cudagraphs", False, True),
+    "max_autotune": ("autotune", False, True),
+    "max_autotune_pointwise": ("autotune", False, True),
+    "max_autotune_gemm": ("autotune", False, True),
+    "coordinate_descent_tuning": ("autotune", False, True),
+    "emulate_precision_casts": ("numerics", "default", "eager"),
+    "use_fast_math": ("numerics", "default", "fast"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,15 +44,19 @@ class Options:
     chunk_logits: bool = False
     work_limit: int = 1_000_000
     check: bool = False
+    cudagraphs: bool = False
+    autotune: bool = False
+    tuning_table: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.target, Target):
             requested_target(self.target)
         self._require("interpret", isinstance(self.interpret, bool | None), "True, False or None")
-        self._require("strict", isinstance(self.strict, bool), "True or False")
+        for name in ("strict", "chunk_logits", "check", "cudagraphs", "autotune"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("numerics", self.numerics in get_args(Numerics), str(get_args(Numerics)))
-        self._require("chunk_logits", isinstance(self.chunk_logits, bool), "True or False")
-        self._require("check", isinstance(self.check, bool), "True or False")
+        is_path = isinstance(self.tuning_table, str | os.PathLike | None)
+        self._require("tuning_table", is_path, "the path of a JSON file, or None")
         whole = type(self.work_limit) is int and self.work_limit > 0
         self._require("work_limit", whole, "a positive integer")
 
@@ -46,7 +69,19 @@ class Options:
         if mode is not None and mode not in MODES:
             raise InvalidOption(f"unknown mode {mode!r}; choose from {', '.join(MODES)}")
         known = [field.name for field in fields(cls)]
-        for name in options or ():
-            if name not in known:
+        given = dict(options or {})
+        own = {name: given.pop(name) for name in known if name in given}
+        mapped: dict[str, Any] = {}
+        ignored = []
+        for name, value in given.items():
+            spelled = str(name).replace("-", "_")
+            if spelled in _FROM_INDUCTOR:
+                ours, off, on = _FROM_INDUCTOR[spelled]
+                mapped[ours] = on if value else mapped.get(ours, off)
+            elif torch_private.is_inductor_option(spelled):
+                ignored.append(spelled)
+            else:
                 raise InvalidOption(f"unknown option {name!r}; choose from {', '.join(known)}")
-        return cls(**options or {})
+        if ignored:
+            warn_once(f"torch_accy ignores these options of Inductor: {', '.join(sorted(ignored))}")
+        return cls(**MODES[mode or "default"] | mapped | own)

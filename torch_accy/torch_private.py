@@ -62,6 +62,13 @@ def register_backend(name: str, backend: Any) -> None:
         registry.register_backend(backend, name)
 
 
+def is_inductor_option(name: str) -> bool:
+    """Dynamo takes `guard_filter_fn` from the same dictionary, and leaves it there."""
+    from torch._inductor import config
+
+    return name in config._config or name == "guard_filter_fn"  # type: ignore[attr-defined]
+
+
 def aot_autograd(**settings: Any) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 

@@ -1,0 +1,130 @@
+"""The disk cache. Whatever goes wrong with an entry, it is a miss.
+
+An entry is a file: the SHA-256 of its key and its content, and then the content. It appears by a
+rename, so that processes need no lock. Entries are code, so only the user's own are read.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from torch_accy.errors import InvalidOption
+
+Kind = Literal["plans", "cubins"]
+
+_DEFAULT_MEGABYTES = "2048"
+_CHECKSUM_BYTES = 32
+_SUFFIX = ".accy"
+_LEFT_BY_A_TRIM = 0.8  # of the limit, so that the next writes need none
+
+log = logging.getLogger("torch_accy")
+
+
+@dataclass
+class Store:
+    folder: Path
+    limit: int  # in bytes; 0 turns the cache off
+    _used: int | None = None  # when it was last counted, plus what this process has written since
+
+    def get(self, kind: Kind, key: str) -> bytes | None:
+        path = self._path(kind, key)
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            is_private = not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            if self.limit and is_private and status.st_uid == os.geteuid():
+                checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+                if checksum == _checksum(key, content):
+                    with contextlib.suppress(OSError):
+                        os.utime(path)
+                    return content
+        return None
+
+    def put(self, kind: Kind, key: str, content: bytes) -> None:
+        size, path = _CHECKSUM_BYTES + len(content), self._path(kind, key)
+        if size > self.limit * _LEFT_BY_A_TRIM:
+            return
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            write_whole(path, _checksum(key, content) + content)
+        except OSError as failure:
+            log.info("nothing is cached in %s: %s", self.folder, failure)
+            return
+        self._used = self._trim() if self._used is None else self._used + size
+        if self._used > self.limit:
+            self._used = self._trim()
+
+    def usage(self) -> dict[Kind, tuple[int, int]]:
+        """The number of entries of each kind, and their bytes."""
+        sizes = {kind: [size for _, size, _ in self._files(kind)] for kind in get_args(Kind)}
+        return {kind: (len(found), sum(found)) for kind, found in sizes.items()}
+
+    def clear(self) -> None:
+        for *_, path in self._files(*get_args(Kind)):
+            path.unlink(missing_ok=True)
+
+    def _path(self, kind: Kind, key: str) -> Path:
+        return self.folder / kind / f"{digest(key)}{_SUFFIX}"
+
+    def _files(self, *kinds: Kind) -> list[tuple[float, int, Path]]:
+        """When each was last used, and its size. What a killed writer left is among them."""
+        found = []
+        for kind in kinds:
+            with contextlib.suppress(OSError):
+                for path in (self.folder / kind).glob(f"*{_SUFFIX}"):
+                    with contextlib.suppress(FileNotFoundError):
+                        status = path.stat()
+                        found.append((status.st_mtime, status.st_size, path))
+        return found
+
+    def _trim(self) -> int:
+        """Past the limit, removes the entries that were used least lately. Returns what is left."""
+        files = sorted(self._files(*get_args(Kind)))
+        used = sum(size for _, size, _ in files)
+        for _, size, path in files if used > self.limit else ():
+            if used > self.limit * _LEFT_BY_A_TRIM:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                used -= size
+        return used
+
+
+def default_store() -> Store:
+    """The one that the environment names."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("TORCH_ACCY_CACHE_DIR") or f"{home}/torch_accy"
+    return _store(folder, os.environ.get("TORCH_ACCY_CACHE_MB") or _DEFAULT_MEGABYTES)
+
+
+@functools.cache
+def _store(folder: str, megabytes: str) -> Store:
+    if not megabytes.isdecimal():
+        raise InvalidOption(f"TORCH_ACCY_CACHE_MB cannot be {megabytes!r}; use a whole number")
+    return Store(Path(os.path.expanduser(folder)), int(megabytes) << 20)  # noqa: PTH111 (no home)
+
+
+def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """A reader finds the old file or the new one, and never a part."""
+    handle, name = tempfile.mkstemp(path.suffix, "partial-", path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            os.fchmod(handle, mode)
+            file.write(content)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(digest(key).encode() + content).digest()
