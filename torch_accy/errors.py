@@ -13,10 +13,11 @@ class Origin:
     file: str = ""
     line: int = 0
     op: str = ""  # such as "aten.add"
+    module: str = ""  # such as "Linear 0", for an op that no line outside torch.nn calls
 
     @property
     def location(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}" if self.file else "unknown"
+        return f"{PurePath(self.file).name}:{self.line}" if self.file else self.module or "unknown"
 
     @property
     def word(self) -> str:

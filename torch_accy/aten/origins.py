@@ -11,6 +11,7 @@ from torch import fx
 from torch_accy.errors import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_ROOT = re.compile(r"^\w+\['\w+'\](\.forward\.__self__)?\.?")  # of a module's path
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"
 
 
@@ -24,8 +25,14 @@ def op_name(target: object) -> str:
 def origin_of(node: fx.Node, inherited: Origin) -> Origin:
     """A node that was traced without a stack takes the place of `inherited`."""
     trace = node.meta.get("fwd_stack_trace") or node.meta.get("stack_trace") or ""
-    file, line = _place(trace) or (inherited.file, inherited.line)
-    return Origin(file, line, op_name(node.meta.get("original_aten") or node.target))
+    op = op_name(node.meta.get("original_aten") or node.target)
+    if place := _place(trace):
+        return Origin(*place, op)
+    if modules := node.meta.get("fwd_nn_module_stack") or node.meta.get("nn_module_stack"):
+        *_, (path, kind) = modules.values()
+        name = getattr(kind, "__name__", kind)
+        return Origin(op=op, module=f"{name} {_ROOT.sub('', path)}".rstrip())
+    return Origin(inherited.file, inherited.line, op, inherited.module)
 
 
 @functools.lru_cache(maxsize=1 << 12)

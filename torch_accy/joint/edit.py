@@ -17,7 +17,8 @@ from torch_accy.ir.sizes import UNKNOWN_SIZE
 
 # What a new node takes from the one that it stands for: the user's line and checkpoint region.
 _INHERITED = (
-    "stack_trace fwd_stack_trace original_aten custom partitioner_tag recompute ac_graph_id"
+    "stack_trace fwd_stack_trace nn_module_stack fwd_nn_module_stack original_aten custom "
+    "partitioner_tag recompute ac_graph_id"
 ).split()
 
 

@@ -68,7 +68,7 @@ def kernel_step(
         writes=tuple(place.buffer for place, _ in outputs),
         template=template,
         tensors=tensors,
-        ops=tuple(dict.fromkeys(origin.op for origin in origins if origin.op)),
+        origins=tuple(dict.fromkeys(origins)),
         bytes=moved + sum(write.bytes for write in group.writes if write.buffer in fused.stored),
         apart=tuple((other.writes[-1].buffer, reason) for other, reason in fused.apart),
     )

@@ -26,7 +26,7 @@ class Step:
 class KernelStep(Step):
     template: AnyTemplate
     tensors: tuple[Buffer, ...]  # the memory that each slot points to
-    ops: tuple[str, ...]  # the ATen ops that it does, or does a part of
+    origins: tuple[Origin, ...]  # of the ATen ops that it does, or does a part of
     bytes: int  # distinct ones, at the traced sizes; a further pass counts again
     apart: tuple[tuple[Buffer, str], ...]  # why it did not join the kernel that writes a buffer
 

@@ -129,7 +129,7 @@ def _as_step(launch: _Launch, entry_of: Callable[[Template], Entry | None]) -> S
         writes=tuple(buffer for step in steps for buffer in step.writes),
         template=template,
         tensors=tuple(buffer for step in steps for buffer in step.tensors),
-        ops=tuple(dict.fromkeys(op for step in steps for op in step.ops)),
+        origins=tuple(dict.fromkeys(origin for step in steps for origin in step.origins)),
         bytes=sum(step.bytes for step in steps),
         apart=tuple(reason for step in steps for reason in step.apart),
     )

@@ -71,7 +71,7 @@ class Steps:
             yield StepReport(
                 template.kind,
                 template.name,
-                step.ops,
+                tuple(dict.fromkeys(origin.op for origin in step.origins if origin.op)),
                 step.origin.location,
                 step.bytes,
                 launch,
