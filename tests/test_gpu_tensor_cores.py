@@ -11,13 +11,17 @@ from benchmarks.gpu.tensor_cores import PROBLEMS
 
 @pytest.mark.sweep
 def test_every_contender_solves_the_same_problem(tmp_path):
-    assert main(["--tensor-cores", "--rehearse", "--out", str(tmp_path)]) == 0
+    assert (
+        main(["--tensor-cores", "--rehearse", "--mode", "reduce-overhead", "--out", str(tmp_path)])
+        == 0
+    )
     (figures,), (table,) = tmp_path.glob("*.json"), tmp_path.glob("*.md")
     assert NO_MEASUREMENT in table.read_text()
-    rows = json.loads(figures.read_text())["rows"]
+    rows = json.loads(figures.read_text())["workloads"]
     for name, problem in PROBLEMS.items():
-        assert tuple(rows[name]) == problem.contenders
-        assert all(found.get("error", 1) < 1e-5 for found in rows[name].values()), rows[name]
+        row = rows[name]["found"]
+        assert tuple(row) == problem.contenders
+        assert all(found.get("error", 1) < 1e-5 for found in row.values()), row
 
 
 def test_when_time_is_spent_it_says_so_and_fails(capsys):

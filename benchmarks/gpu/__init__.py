@@ -1,1 +1,1 @@
-"""The one command for a machine with a GPU: the kernel tests, then the time of each workload."""
+"""The one command for a machine with a GPU: the tests, then the time of each workload."""

@@ -5,14 +5,10 @@ accy and Inductor compile the same plain code. Each library gets the problem in 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import json
 import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,14 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.gpu.measure import BF16_TOLERANCE, Measurement, Setting, relative_error
-from benchmarks.gpu.results import Missing, cell, file_stem
-from benchmarks.gpu.timing import time_step
+from benchmarks.gpu.measure import BF16_TOLERANCE, Measurement, Setting, observe, relative_error
 from benchmarks.workloads import Maker
 
 Function = Callable[..., Tensor]
-Row = dict[str, Measurement | Missing]
-CONTENDERS = ("accy", "inductor", "flex", "sdpa", "cublas")
 
 
 @dataclass(frozen=True)
@@ -144,63 +136,21 @@ def measure(name: str, contender: str, setting: Setting) -> Measurement:
     args = problem.arguments(Maker(torch.device(setting.device), setting.size))
     if contender == "flex" and setting.device == "cpu":  # where it has no backward
         args = [x.detach() for x in args]
-    if backend := {"accy": "accy", "inductor": setting.inductor}.get(contender):
-        fn = torch.compile(problem.plain, backend=backend, dynamic=False)
-    else:
-        fn = problem.library(contender, args)
     pull = torch.randn_like(args[0])
 
-    def step(fn: Function = fn, args: list[Tensor] = args) -> list[Tensor]:
+    def results(fn: Function, args: list[Tensor]) -> list[Tensor]:
+        setting.begin_step()
         y = fn(*args)
         return [y, *(torch.autograd.grad(y, args, pull.to(y.dtype)) if y.requires_grad else ())]
 
-    started = time.perf_counter()
-    results = step()
-    torch.get_device_module(setting.device).synchronize()
-    first_call_seconds = time.perf_counter() - started
-    timing = time_step(step, setting.device, hide_host=True)
+    started = setting.clock()
+    if backend := setting.backend_of(contender):
+        fn = setting.compile(problem.plain, args, backend)
+    else:
+        fn = problem.library(contender, args)
+    found = observe(lambda: results(fn, args), setting, started, hide_host=True)
     if contender == "cublas":
-        return Measurement(timing, first_call_seconds)
-    exact = step(problem.plain, [x.float() for x in args])
-    error = relative_error([x.float() for x in results], exact)
-    return Measurement(timing, first_call_seconds, error, BF16_TOLERANCE)
-
-
-def compare(
-    names: list[str],
-    attempt: Callable[[str, str], Measurement | Missing],
-    device: str,
-    out: Path | None,
-) -> bool:
-    """Prints a table, and writes it after each problem. Did accy match float32 on all of them?"""
-    rows: dict[str, Row] = {}
-    for name in names:
-        rows[name] = {
-            contender: attempt(name, contender) for contender in PROBLEMS[name].contenders
-        }
-        if out:
-            out.mkdir(parents=True, exist_ok=True)
-            stem = f"{file_stem(device)}-tensor-cores"
-            figures = json.dumps({"device": device, "rows": rows}, default=dataclasses.asdict)
-            (out / f"{stem}.json").write_text(figures + "\n")
-            (out / f"{stem}.md").write_text("\n".join(_table(rows, device)) + "\n")
-    print(*_table(rows, device), sep="\n")
-    return all(_is_right(row["accy"]) for row in rows.values())
-
-
-def _is_right(found: Measurement | Missing) -> bool:
-    return isinstance(found, Measurement) and found.error <= found.tolerance
-
-
-def _table(rows: dict[str, Row], device: str) -> Iterator[str]:
-    def entry(found: Measurement | Missing | None) -> str:
-        is_wrong = isinstance(found, Measurement) and not _is_right(found)
-        return "-" if found is None else cell(found) + ", WRONG" * is_wrong
-
-    yield f"# {device}\n"
-    yield "Microseconds for one step from a cold L2 cache: median (first to third quartile)."
-    yield "Attention includes backward. `cublas` is the bare products, without their neighbours.\n"
-    yield f"| problem | {' | '.join(CONTENDERS)} |"
-    yield f"| --- |{' --: |' * len(CONTENDERS)}"
-    for name, row in rows.items():
-        yield f"| {name} | {' | '.join(entry(row.get(c)) for c in CONTENDERS)} |"
+        return found
+    actual = [x.detach().to(torch.float32, copy=True) for x in results(fn, args)]
+    exact = results(problem.plain, [x.float() for x in args])
+    return replace(found, error=relative_error(actual, exact), tolerance=BF16_TOLERANCE)

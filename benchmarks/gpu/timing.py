@@ -33,8 +33,17 @@ class _HostEvent:
         return 1000 * (end.seconds - self.seconds)
 
 
-def time_step(step: Callable[[], object], device: str, *, hide_host: bool) -> Timing:
-    """With `hide_host` the GPU idles before each step, while the host queues its launches."""
+def time_step(
+    step: Callable[[], object],
+    device: str,
+    *,
+    hide_host: bool,
+    prepare: Callable[[], object] = lambda: None,
+) -> Timing:
+    """With `hide_host` the GPU idles before each step, while the host queues its launches.
+
+    Without it the host gets no head start. `prepare` runs before each step, and is not timed.
+    """
     on_gpu = device == "cuda"
     warm_ups, repeats = (3, 30) if on_gpu else (0, 2)
     flush = torch.empty(FLUSH_BYTES if on_gpu else 1, dtype=torch.uint8, device=device)
@@ -44,9 +53,12 @@ def time_step(step: Callable[[], object], device: str, *, hide_host: bool) -> Ti
 
     spans = [(event(), event()) for _ in range(warm_ups + repeats)]
     for start, end in spans:
+        prepare()
         flush.zero_()
         if on_gpu and hide_host:
             torch.cuda._sleep(HEAD_START_CYCLES)
+        elif on_gpu:
+            torch.cuda.synchronize()
         start.record()
         step()
         end.record()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -16,14 +17,18 @@ GRACE_SECONDS = 3
 
 
 class Worker:
-    """One process serves call after call, until one fails."""
+    """One process serves call after call, until one fails.
 
-    def __init__(self) -> None:
+    It gets these environment variables before it imports the first call's module.
+    """
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def call(self, seconds: float, function: Callable[..., T], *args: Any) -> T:
         """Raises `TimeoutError`, or `ChildProcessError` with the traceback."""
-        process, pipe = self._running = self._running or _start()
+        process, pipe = self._running = self._running or _start(self._environment)
         try:
             pipe.send((function, args))
             if not pipe.poll(seconds):
@@ -49,16 +54,17 @@ class Worker:
             process.join()
 
 
-def _start() -> tuple[BaseProcess, Connection]:
+def _start(environment: dict[str, str]) -> tuple[BaseProcess, Connection]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,))
+    process = context.Process(target=_serve, args=(theirs, environment))
     process.start()
     theirs.close()
     return process, ours
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, args = pipe.recv()

@@ -1,0 +1,215 @@
+"""`mode="reduce-overhead"` replays CUDA graphs, and a replay gives what eager gives."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.gpu.measure import replayed_graphs
+from tests.backend.helpers import kernels
+
+STEPS = 5  # the first warms up, the second is captured, and the rest only replay
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+
+
+class Steps:
+    """Notes the graphs that each step replays. On the CPU there are none, and a kernel must run."""
+
+    def __init__(self, device):
+        self.on_card, self.replayed = device.type == "cuda", []
+
+    @contextlib.contextmanager
+    def next(self):
+        torch.compiler.cudagraph_mark_step_begin()
+        with replayed_graphs() as graphs, contextlib.nullcontext() if self.on_card else kernels():
+            yield
+        self.replayed.append(graphs)
+
+    def assert_settled(self, graphs, period=1):
+        """The last steps replay so many graphs each, and the same ones: none is captured anew."""
+        last, before = self.replayed[-period:], self.replayed[-2 * period : -period]
+        assert [len(step) for step in last] == [graphs if self.on_card else 0] * period
+        assert last == before
+
+
+@pytest.fixture
+def steps(device):
+    return Steps(device)
+
+
+@pytest.fixture
+def graphed(compile_in):
+    return functools.partial(compile_in, "reduce-overhead")
+
+
+def static(x):
+    torch._dynamo.mark_static_address(x)
+    return x
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+@torch.no_grad()
+def test_inference_reads_each_input_and_the_present_weights(graphed, steps, device, offset):
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 16), nn.Softmax(-1)).to(device)
+    compiled = graphed(model)
+    for step in range(STEPS):
+        start = offset * (step % 2)
+        x = torch.randn(257, device=device)[start : start + 256].view(8, 32)
+        model[0].weight.normal_()
+        with steps.next():
+            assert_close(compiled(x), model(x))
+    steps.assert_settled(graphs=1)
+
+
+def test_training_follows_eager_with_its_running_statistics(graphed, steps, device):
+    layers = nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 4)
+    ours = nn.Sequential(*layers).to(device)
+    eagers = copy.deepcopy(ours)
+    optimizers = {m: torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (ours, eagers)}
+
+    def loss_of(model, x, target):
+        return F.cross_entropy(model(x), target)
+
+    def train(fn, model, *batch):
+        (loss := fn(model, *batch)).backward()
+        optimizers[model].step()
+        optimizers[model].zero_grad()
+        return loss.item()
+
+    compiled = graphed(loss_of)
+    for _ in range(STEPS):
+        batch = torch.randn(8, 16, device=device), torch.randint(4, (8,), device=device)
+        with steps.next():
+            loss = train(compiled, ours, *batch)
+        assert_close(loss, train(loss_of, eagers, *batch))
+        assert_close(ours.state_dict(), eagers.state_dict())
+    steps.assert_settled(graphs=2)
+
+
+@torch.no_grad()
+def test_decoding_updates_a_static_cache_once_for_each_token(graphed, steps, device):
+    embed, project = nn.Embedding(50, 16).to(device), nn.Linear(16, 48).to(device)
+
+    def decode(token, position, keys, values):
+        query, key, value = project(embed(token)).chunk(3, dim=-1)
+        keys.index_copy_(0, position, key)
+        values.index_copy_(0, position, value)
+        hidden = torch.arange(len(keys), device=keys.device) > position
+        position += 1
+        return (query @ keys.T).masked_fill(hidden, -torch.inf).softmax(-1) @ values
+
+    def state():
+        cache = (torch.zeros(8, 16, device=device) for _ in range(2))
+        return [torch.zeros(1, dtype=torch.int64, device=device), *cache]
+
+    compiled, ours, eagers = graphed(decode), list(map(static, state())), state()
+    for token in torch.randint(50, (STEPS, 1), device=device):
+        with steps.next():
+            assert_close(compiled(token.clone(), *ours), decode(token, *eagers))
+        assert_close(ours, eagers)
+    steps.assert_settled(graphs=1)
+
+
+def test_dropout_differs_between_replays_and_repeats_after_a_seed(graphed, steps, device):
+    compiled = graphed(lambda x: F.dropout(x, 0.5) + 1)
+    x = torch.ones(4, 256, device=device, requires_grad=True)
+
+    def draw():
+        with steps.next():
+            (y := compiled(x)).sum().backward()
+        kept, gradient, x.grad = (y.detach() - 1).cpu(), x.grad.cpu(), None
+        assert torch.equal(gradient, kept), "backward has another mask than forward"
+        assert 0.4 < (kept == 0).float().mean() < 0.6
+        return tuple(kept.flatten().tolist())
+
+    def draws(seed):
+        torch.manual_seed(seed)
+        return [draw() for _ in range(3)]
+
+    while_capturing, first, again, other = draws(1), draws(2), draws(2), draws(3)
+    assert first == again
+    assert len({*while_capturing, *first, *other}) == 9
+    steps.assert_settled(graphs=2)
+
+
+def test_foreach_ops_update_many_tensors_from_new_gradients(graphed, steps, device):
+    """So many that they share a kernel, whose table of addresses a replay has to find intact."""
+
+    def update(params, means, grads):
+        torch._foreach_lerp_(means, grads, 0.1)
+        torch._foreach_add_(params, means, alpha=-0.5)
+
+    def tensors():
+        return [torch.randn(8 * size, device=device) for size in range(1, 17)]
+
+    eagers = tensors(), tensors()
+    ours = tuple([static(x.clone()) for x in part] for part in eagers)
+    compiled = graphed(update)
+    for _ in range(STEPS):
+        grads = tensors()
+        with steps.next():
+            compiled(*ours, grads)
+        update(*eagers, grads)
+        assert_close(ours, eagers)
+        if steps.on_card:  # takes over whatever pinned memory the graph has let go of
+            torch.cuda.synchronize()
+            [torch.zeros(2**power, dtype=torch.int64).pin_memory() for power in range(4, 12)]
+    steps.assert_settled(graphs=1)
+
+
+def test_a_compiled_optimizer_follows_eager(graphed, steps, device):
+    ours = [nn.Parameter(torch.randn(size, 8, device=device)) for size in (2, 3, 5)]
+    eagers = copy.deepcopy(ours)
+    settings = {"lr": 0.01, "foreach": True, "capturable": steps.on_card}
+    optimizer, reference = (torch.optim.AdamW(params, **settings) for params in (ours, eagers))
+    compiled = graphed(lambda: optimizer.step(), fullgraph=False)
+    for _ in range(STEPS):
+        for x, y in zip(ours, eagers, strict=True):
+            x.grad = y.grad = torch.randn_like(x)
+        with steps.next():
+            compiled()
+        reference.step()
+        assert_close(ours, eagers)
+    steps.assert_settled(graphs=1)
+
+
+@torch.no_grad()
+def test_each_dynamic_size_gets_a_graph_and_none_recompiles(graphed, steps, device):
+    """The widths take different variants, and each has to be built before it is captured."""
+    compiled, shapes = graphed(lambda x: x.softmax(-1), dynamic=True), [(3, 64), (5, 7), (2, 1000)]
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in shapes * 4:
+            x = torch.randn(shape, device=device)
+            with steps.next():
+                assert_close(compiled(x), x.softmax(-1))
+    steps.assert_settled(graphs=1, period=len(shapes))
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA graph")
+def test_an_input_that_moves_is_still_updated(graphed, steps, device):
+    compiled = graphed(lambda x: x.add_(1).sum(-1))
+    inputs = [torch.zeros(4, 8, device=device) for _ in range(STEPS)]
+    for x in inputs:
+        with steps.next():
+            assert compiled(x).tolist() == [8] * 4
+    assert torch.stack(inputs).eq(1).all()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, _: [x[x > 0].exp()], lambda x, on_cpu: [x.exp(), on_cpu.cos()]],
+    ids=["a size that depends on data", "work on the CPU"],
+)
+def test_what_cannot_be_captured_runs_without_and_says_why(graphed, steps, device, fn):
+    compiled = graphed(fn, strict=False)
+    warned = pytest.warns(UserWarning, match="CUDA graph")
+    with warned if steps.on_card else contextlib.nullcontext():
+        for _ in range(STEPS):
+            args = torch.randn(64, device=device), torch.randn(8)
+            with steps.next():
+                assert_close(compiled(*args), fn(*args))
+    steps.assert_settled(graphs=0)

@@ -1,0 +1,115 @@
+"""Tuning runs each kernel many times, and a program must see none of that."""
+
+import contextlib
+import functools
+import json
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.backend.helpers import kernels
+
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+PROGRAMS = {
+    "elementwise": lambda x, w: (x.T.contiguous() * w[:, None]).tanh(),
+    "row": lambda x, w: (x * w).softmax(-1),
+    "norm": lambda x, w: F.layer_norm(x, w.shape, w),
+    "column": lambda x, w: x.mean(0) * w,
+    "scan": lambda x, w: (x * w).cumsum(-1) / len(w),
+}
+
+
+@pytest.fixture(autouse=True)
+def table(tmp_path, monkeypatch):
+    path = tmp_path / "table.json"
+    monkeypatch.setenv("TORCH_ACCY_TUNING_TABLE", str(path))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _a_kernel_runs(device, table):
+    """On a card, only a kernel that ran can have been recorded."""
+    with kernels() if device.type == "cpu" else contextlib.nullcontext():
+        yield
+    assert device.type == "cpu" or table.exists()
+
+
+@pytest.fixture
+def tuned(compile_in):
+    return functools.partial(compile_in, "max-autotune-no-cudagraphs")
+
+
+@pytest.fixture
+def x(device):
+    """No workload has this size, so no table of the package knows it."""
+    return torch.randn((1500, 1160) if device.type == "cuda" else (6, 40), device=device)
+
+
+def random_state(device):
+    return torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device.type == "cuda" else [])
+
+
+def forward_and_backward(fn, *args):
+    y = fn(*args)
+    tangent = torch.linspace(-1, 1, y.numel(), device=y.device).view(y.shape).mul(999).sin()
+    return y, *torch.autograd.grad(y, args, tangent.to(y.dtype) / 8)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_are_right_and_inputs_and_random_state_are_untouched(tuned, x, name):
+    args = x.requires_grad_(), torch.randn_like(x[0]).requires_grad_()
+    before, state = [arg.detach().clone() for arg in args], random_state(x.device)
+    exact = forward_and_backward(PROGRAMS[name], *(arg.double() for arg in args))
+    compiled = tuned(PROGRAMS[name])
+    for _ in range(2):  # the call that tunes, and one after
+        assert_close(forward_and_backward(compiled, *args), exact, check_dtype=False)
+    assert all(map(torch.equal, args, before))
+    assert [arg._version for arg in args] == [0, 0]
+    assert all(map(torch.equal, random_state(x.device), state))
+
+
+def test_updates_in_place_and_atomic_sums_happen_once(tuned, x):
+    def update(x, sums, index):
+        x.add_(1)
+        sums.index_add_(0, index, x)
+        return x.amax(-1)
+
+    index = torch.arange(len(x), device=x.device) % 3
+    ours = x.round(), torch.ones_like(x[:3]), index
+    eagers = tuple(arg.clone() for arg in ours)
+    assert torch.equal(tuned(update)(*ours), update(*eagers))
+    assert all(map(torch.equal, ours, eagers))
+
+
+def test_a_seed_gives_the_same_dropout_as_without_tuning(compile_in, tuned, x):
+    def drawn(compiled):
+        torch.manual_seed(1)
+        return compiled(x), random_state(x.device)
+
+    def fn(x):
+        return F.dropout(x, 0.5).softmax(-1)
+
+    expected, state = drawn(compile_in("default", fn))
+    actual, state_after_tuning = drawn(tuned(fn))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+    assert all(map(torch.equal, state_after_tuning, state))
+
+
+def test_the_table_is_json_that_later_compiles_accept(compile_in, tuned, table, x):
+    def fn(x):
+        return x.softmax(-1)
+
+    def recorded():
+        return json.loads(table.read_text()) if x.is_cuda or table.exists() else None
+
+    assert_close(tuned(fn)(x), fn(x))
+    first = recorded()
+    assert first or not x.is_cuda
+    for mode in ("default", "max-autotune-no-cudagraphs"):
+        torch.compiler.reset()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(schedule|table)", UserWarning)
+            assert_close(compile_in(mode, fn)(x), fn(x))
+        assert recorded() == first
