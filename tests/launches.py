@@ -10,8 +10,9 @@ from unittest import mock
 
 import torch
 
-from torch_accy import pipeline
+from torch_accy import variants
 from torch_accy.artifact import KernelSource
+from torch_accy.lowering.alternatives import no_advice
 from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.runtime import cubin
 from torch_accy.runtime.cuda import CudaDevice
@@ -68,11 +69,11 @@ def recording():
     """Yields a list that gets the launches of whatever is compiled and run within."""
     launches, asked = [], []
 
-    def chooser(template, real=pipeline.chooser):
-        choose = real(template)
+    def chooser(template, advice=no_advice, key=None, real=variants.chooser):
+        choose = real(template, advice, key)
 
         def noting(aligned, sizes):
-            asked.append(template)
+            asked.append((template, advice))
             return choose(aligned, sizes)
 
         return noting
@@ -86,8 +87,8 @@ def recording():
                     kernel(stream, tensors, sizes, scalars)
                 traffic = tuple(records[0].traffic.values()) if records else None
                 aligned = all(x.data_ptr() % ALIGNMENT == 0 for x in tensors)
-                launch, template = choose(aligned, sizes), asked.pop()
-                variant, _ = template.variant(aligned, sizes)
+                launch, (template, advice) = choose(aligned, sizes), asked.pop()
+                variant, _ = template.variant(aligned, sizes, 0, advice)
                 if blocks := launch.blocks:
                     launches.append(
                         Launched(template, variant, launch.source, blocks, tensors, traffic)
@@ -98,7 +99,7 @@ def recording():
         return make
 
     with (
-        mock.patch.object(pipeline, "chooser", chooser),
+        mock.patch.object(variants, "chooser", chooser),
         mock.patch.object(Interpreter, "kernel", recorded(Interpreter.kernel)),
         mock.patch.object(CudaDevice, "kernel", recorded(CudaDevice.kernel)),
     ):

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch._functorch.aot_autograd import aot_function
 
-from torch_accy import pipeline, torch_private
+from torch_accy import pipeline, torch_private, variants
 from torch_accy.aten.decompositions import decompositions
 from torch_accy.ir.sizes import hint
 from torch_accy.lowering.plan import CallStep, KernelStep
@@ -91,4 +91,4 @@ def fallbacks(plan):
 def traced_launch(plan, step):
     """What a step launches at the traced sizes, on aligned tensors."""
     sizes = tuple(hint(size, plan.graph.hints) for size in step.template.sizes)
-    return pipeline.chooser(step.template)(True, sizes)
+    return variants.chooser(step.template)(True, sizes)

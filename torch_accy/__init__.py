@@ -16,9 +16,9 @@ from torch_accy.errors import (
     WorkExhausted,
     WrongResult,
 )
-from torch_accy.options import Options
 
 if TYPE_CHECKING:
+    from torch_accy.options import Options
     from torch_accy.report.explain import explain
     from torch_accy.report.report import Report
 
@@ -36,7 +36,11 @@ __all__ = [
     "explain",
 ]
 
-_LAZY = {"explain": "torch_accy.report.explain", "Report": "torch_accy.report.report"}
+_LAZY = {
+    "Options": "torch_accy.options",
+    "explain": "torch_accy.report.explain",
+    "Report": "torch_accy.report.report",
+}
 
 
 def __getattr__(name: str) -> Any:

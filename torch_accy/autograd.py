@@ -17,6 +17,8 @@ from torch_accy.partition import partition, prepare_inference
 Role = Literal["forward", "backward", "inference"]
 Compiler = Callable[[GraphModule, Role, Sequence[str]], Callable[[list[Any]], Any]]
 """Returns a function of one list. It empties the list, to free each input after its last use."""
+Finish = Callable[[Any, GraphModule, Role, Sequence[str]], Any]
+"""Wraps what was compiled for a whole graph, as opposed to a region in it."""
 
 
 def differentiate(
@@ -25,8 +27,14 @@ def differentiate(
     device: torch.device,
     options: Options,
     compiler: Compiler,
+    finish: Finish = lambda run, *unused: run,
+    *,
+    cached: bool = False,
 ) -> tuple[Callable[..., Any], list[bool] | None]:
-    """The function that stands for `gm`, and `torch_private.mutated_arguments` for it."""
+    """The function that stands for `gm`, and `torch_private.mutated_arguments` for it.
+
+    If it is `cached`, AOTAutograd may find what `finish` gave before, and call no compiler.
+    """
     arguments = list(map(_users_name, gm.graph.find_nodes(op="placeholder")))
     mutated: list[bool] | None = None
 
@@ -40,7 +48,7 @@ def differentiate(
             with Stages(graph, device, options)("rewrite", "rewrite()"):
                 graph = prepare_inference(graph, device, options)
         names = [_name(node, role, arguments) for node in graph.graph.find_nodes(op="placeholder")]
-        run: Any = compiler(graph, role, names)
+        run: Any = finish(compiler(graph, role, names), graph, role, names)
         run._boxed_call = True
         return run
 
@@ -49,10 +57,14 @@ def differentiate(
         with stage("partition", f"partition({settings['num_fwd_outputs']})"):
             return partition(joint, examples, device, options, **settings)
 
+    def compiler_for(role: Role) -> Any:
+        plain = partial(compile_as, role)
+        return torch_private.cacheable(plain) if cached else plain
+
     compiled = torch_private.aot_autograd(
-        fw_compiler=partial(compile_as, "forward"),
-        bw_compiler=partial(compile_as, "backward"),
-        inference_compiler=partial(compile_as, "inference"),
+        fw_compiler=compiler_for("forward"),
+        bw_compiler=compiler_for("backward"),
+        inference_compiler=compiler_for("inference"),
         partition_fn=split,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,

@@ -1,17 +1,26 @@
 """Dynamo's entry: `torch.compile(model, backend="accy")`."""
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from torch_accy import pipeline
+from torch_accy import caching, pipeline
 from torch_accy.autograd import Role, differentiate
+from torch_accy.capture import capture_of
 from torch_accy.checking.probes import with_checks
 from torch_accy.devices import device_of, executor_for
+from torch_accy.errors import AccyError
 from torch_accy.failures import Stages
 from torch_accy.options import Options
 from torch_accy.overlap import guard_overlap
+from torch_accy.runtime.executor import Executor
+from torch_accy.runtime.graphs import Replayed
+from torch_accy.runtime.progress import progress
+from torch_accy.tuning.tables import Tables
 
 
 def accy(
@@ -21,24 +30,68 @@ def accy(
     options: Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """Compiles one of Dynamo's graphs. Every known `mode` compiles as "default" does.
+    """Compiles one of Dynamo's graphs.
 
     `name` is the label that newer versions of `torch.compile` pass on. It changes nothing.
     """
     parsed = Options.parse(mode, options)
     device = device_of(gm, example_inputs)
-    executor = executor_for(device, example_inputs, parsed.interpret)
+    executor = executor_for(device, example_inputs, parsed.interpret, parsed.cudagraphs)
     if executor is None:
         return gm.forward
+    Tables.of(parsed)
+    key = caching.key_of(gm, example_inputs, device, parsed, executor)
+    compiler = _Compiler(device, parsed, executor, cached=key is not None)
+    with (
+        progress(lambda: f"compiling a graph of {len(gm.graph.nodes)} ops"),
+        caching.entry_for(key) as entry,
+    ):
+        compiled, mutated = differentiate(
+            gm, example_inputs, device, parsed, compiler, compiler.finish, cached=compiler.cached
+        )
+        entry.mutated = entry.mutated if mutated is None else mutated
+    return guard_overlap(compiled, gm.forward, example_inputs, entry.mutated)
 
-    def compile_graph(graph: GraphModule, role: Role, names: Sequence[str]) -> Any:
-        plan = pipeline.make_plan(graph, device, parsed, names)
-        if parsed.check:
-            plan = with_checks(plan)
-        # Dynamo guards the strides of what forward takes. Saved-tensor hooks come after that.
-        trusted = role != "backward"
-        stage = Stages(graph, device, parsed)
-        return pipeline.load(plan, executor, trusts_inputs=trusted, stage=stage)
 
-    compiled, mutated = differentiate(gm, example_inputs, device, parsed, compile_graph)
-    return guard_overlap(compiled, gm.forward, example_inputs, mutated)
+@dataclass
+class _Compiler:
+    """Compiles AOTAutograd's graphs for one of Dynamo's."""
+
+    device: torch.device
+    options: Options
+    executor: Executor
+    cached: bool
+    replays: bool = True  # a backward is replayed only if its forward is
+
+    def __call__(self, graph: GraphModule, role: Role, names: Sequence[str]) -> Any:
+        try:
+            plan = pipeline.make_plan(graph, self.device, self.options, names)
+        except AccyError as error:
+            if role == "backward":  # it is compiled ahead, and may never be called
+                return _raising(error)
+            raise
+        program = pipeline.load(
+            with_checks(plan) if self.options.check else plan,
+            self.executor,
+            # Dynamo guards the strides of what forward takes. Saved-tensor hooks come after that.
+            trusts_inputs=role != "backward",
+            stage=Stages(graph, self.device, self.options),
+            key=uuid.uuid4().hex if self.cached else None,
+        )
+        if role != "backward" and self.executor.builds:
+            program.start_builds()
+        return program
+
+    def finish(self, run: Any, graph: GraphModule, role: Role, names: Sequence[str]) -> Any:
+        if self.options.cudagraphs and self.replays:
+            capture = capture_of(graph, role, names, self.device, self.options)
+            self.replays = not capture.obstacle
+            run = Replayed(run, capture, getattr(run, "constants", ()))
+        return caching.Compiled(run) if self.cached else run
+
+
+def _raising(error: AccyError) -> Callable[[list[Any]], Any]:
+    def run(args: list[Any]) -> Any:
+        raise error
+
+    return run

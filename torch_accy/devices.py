@@ -1,7 +1,5 @@
 """Where the kernels of one of Dynamo's graphs run."""
 
-import functools
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_accy import torch_private
+from torch_accy.errors import warn_once
 from torch_accy.runtime.cuda import CudaDevice
 from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.interpreter import Interpreter
@@ -26,17 +25,21 @@ def device_of(gm: GraphModule, inputs: Sequence[Any]) -> torch.device:
 
 
 def executor_for(
-    device: torch.device, inputs: Sequence[Any], interpret: bool | None
+    device: torch.device, inputs: Sequence[Any], interpret: bool | None, replays: bool = False
 ) -> Executor | None:
     """None where no kernel is to be launched, and the ops go to ATen."""
     if any(map(_is_users_fake, inputs)):
         return None
     if device.type == "cuda":
-        return CudaDevice(device.index or 0)
+        return CudaDevice(device.index or 0, replays)
     if device.type != "cpu":
         return None
     if interpret is None and not torch.cuda.is_available():
-        _announce_interpreter()
+        warn_once(
+            "torch_accy found no CUDA device, so its kernels run in Triton's interpreter, which is "
+            "slow. Set the option `interpret` to True to say that you mean it, or to False to run "
+            "CPU tensors with ATen."
+        )
         return Interpreter()
     return Interpreter() if interpret else None
 
@@ -47,13 +50,3 @@ def _is_users_fake(x: object) -> bool:
     if context is None or not isinstance(x, torch_private.FakeTensor):
         return False
     return x.fake_mode is not context.fake_mode
-
-
-@functools.cache
-def _announce_interpreter() -> None:
-    warnings.warn(
-        "torch_accy found no CUDA device, so its kernels run in Triton's interpreter, which is "
-        "slow. Set the option `interpret` to True to say that you mean it, or to False to run "
-        "CPU tensors with ATen.",
-        stacklevel=1,
-    )

@@ -2,32 +2,29 @@
 
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch.fx import GraphModule
 
-from torch_accy.artifact import Chooser, Launch
 from torch_accy.errors import AccyError, InternalError, Origin
 from torch_accy.options import Options
 from torch_accy.reproducer import script
-from torch_accy.runtime import cubin
-from torch_accy.runtime.cuda import CudaDevice, architecture
-from torch_accy.runtime.executor import Executor
-
-Stage = Callable[..., AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class Stages:
     """The stages that compile one FX graph."""
 
-    gm: GraphModule
+    gm: GraphModule | None  # the disk cache does not keep it
     device: torch.device
     options: Options
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stages, (None, self.device, self.options)
 
     @contextmanager
     def __call__(self, stage: str, replay: str = "plan()") -> Iterator[None]:
@@ -42,6 +39,8 @@ class Stages:
             raise InternalError(message, _origin_at(fault)) from fault
 
     def _advice(self, replay: str) -> str:
+        if self.gm is None:
+            return "Please report it. With TORCH_ACCY_CACHE_MB=0 you get a script to reproduce it."
         try:
             text = script(self.gm, self.device, self.options, replay)
             path = Path(tempfile.mkdtemp(prefix="torch_accy_"), "reproduce.py")
@@ -49,24 +48,6 @@ class Stages:
         except Exception as failure:  # it must not hide the fault
             return f"Please report it. No script could be written to reproduce it: {failure}"
         return f"Please report it, with the script that reproduces it: {path}"
-
-
-def unguarded(stage: str, replay: str = "") -> AbstractContextManager[None]:
-    """For a plan with no FX graph behind it, whose faults stay as they are."""
-    return nullcontext()
-
-
-def built_in(stage: Stage, choose: Chooser, executor: Executor, number: int) -> Chooser:
-    """Variants are built on first use. This makes that a stage, Triton's compiler included."""
-
-    def build(aligned: bool, sizes: tuple[int, ...]) -> Launch:
-        with stage("kernel", f"kernel({number}, {aligned}, {sizes})"):
-            launch = choose(aligned, sizes)
-            if isinstance(executor, CudaDevice) and launch.blocks:
-                cubin.build(launch.source, architecture(executor.index))
-        return launch
-
-    return build
 
 
 def _origin_at(fault: Exception) -> Origin | None:

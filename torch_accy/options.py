@@ -57,6 +57,8 @@ class Options:
         self._require("numerics", self.numerics in get_args(Numerics), str(get_args(Numerics)))
         is_path = isinstance(self.tuning_table, str | os.PathLike | None)
         self._require("tuning_table", is_path, "the path of a JSON file, or None")
+        if self.tuning_table is not None:  # so that the options print as source
+            object.__setattr__(self, "tuning_table", os.fspath(self.tuning_table))
         whole = type(self.work_limit) is int and self.work_limit > 0
         self._require("work_limit", whole, "a positive integer")
 

@@ -16,6 +16,7 @@ from torch_accy.options import Options
 from torch_accy.partition import partition, prepare_inference
 from torch_accy.runtime import cubin
 from torch_accy.triton_emit.host import HostSource, emit_host
+from torch_accy.variants import chooser
 
 
 def bound(**held: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -63,6 +64,4 @@ class Replay:
 
     def kernel(self, number: int, aligned: bool, sizes: tuple[int, ...]) -> None:
         template = list(self.plan().kernels.values())[number]
-        cubin.build(
-            pipeline.chooser(template)(aligned, sizes).source, template.pieces[0].target.arch
-        )
+        cubin.build(chooser(template)(aligned, sizes).source, template.pieces[0].target.arch)

@@ -29,6 +29,7 @@ class Target:
     tensor_rate: float  # of dense products of 16-bit floats, in operations a second
     # The interpreter's cost is per program, so its own schedules put many rows in each.
     interpreter: bool = False
+    card: str = ""  # the real one, where it is only near to the one that is named
 
 
 _KIB, _GB = 1024, 10**9
@@ -74,5 +75,6 @@ def find_target(name: str | Target, device: torch.device) -> Target:
             abs(known.multiprocessors - card.multi_processor_count),
         ),
     )
-    count = card.multi_processor_count
-    return replace(nearest, arch=arch, multiprocessors=count, memory_bytes=card.total_memory)
+    count, memory = card.multi_processor_count, card.total_memory
+    other = "" if (nearest.arch, nearest.multiprocessors) == (arch, count) else card.name
+    return replace(nearest, arch=arch, multiprocessors=count, memory_bytes=memory, card=other)

@@ -1,10 +1,13 @@
 """Every name of torch that is not public, so that a new version of torch breaks one file."""
 
 import contextlib
+import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._decomp
@@ -22,6 +25,84 @@ restore_cuda_device = torch.cuda._maybe_exchange_device  # makes no context on t
 
 def current_cuda_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+profiler_range = torch._C._profiler._RecordFunctionFast
+is_profiling = torch._C._autograd._profiler_enabled
+
+
+def cudagraphify(*args: Any, **settings: Any) -> Any:
+    """Warms a function up. Gives one that records and then replays it, and the first outputs."""
+    from torch._inductor.cudagraph_trees import cudagraphify
+
+    return cudagraphify(*args, **settings)
+
+
+def announce_backward(device: int) -> None:
+    from torch._inductor.cudagraph_trees import get_manager
+
+    if manager := get_manager(device, create_if_none_exists=False):
+        manager.set_to_running_backward()
+
+
+def cannot_be_captured(node: torch.fx.Node) -> bool:
+    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    example = node.meta.get("val")
+    return is_cudagraph_unsafe_fx_node(node) or bool(
+        example is not None and free_unbacked_symbols(example)
+    )
+
+
+# AOTAutograd's cache.
+def output_code() -> Any:
+    from torch._inductor.output_code import OutputCode
+
+    return OutputCode
+
+
+def cacheable(compiler: Any) -> Any:
+    """Says that a compiler gives an `output_code()`."""
+    from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+
+    return SerializableAOTDispatchCompiler(output_code(), compiler)
+
+
+def cache_bypass(reason: str) -> Exception:
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    return BypassAOTAutogradCache(reason)
+
+
+@contextlib.contextmanager
+def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
+    """An entry is saved only with the compiled graphs in it, backward among them."""
+    from torch._functorch import config
+
+    settings = {"enable_autograd_cache": bool(folder), "enable_remote_autograd_cache": False}
+    settings |= {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    place = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(folder)} if folder else {}
+    with config.patch(settings), mock.patch.dict(os.environ, place):  # type: ignore[attr-defined]
+        yield
+
+
+def attention_backends() -> tuple[object, ...]:
+    """Those that `scaled_dot_product_attention` may choose from, and in what order."""
+    from torch.nn.attention import _cur_sdpa_kernel_backends
+
+    return _cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
+
+
+def operator_name(x: object) -> str | None:
+    """Its path under `torch.ops`, if it is an operator. These cannot be pickled."""
+    if isinstance(x, torch._ops.HigherOrderOperator):
+        return f"higher_order.{x.name()}"
+    return str(x) if isinstance(x, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
+def operator_named(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
 
 
 # The front end.
@@ -102,6 +183,11 @@ def mutated_arguments() -> list[bool] | None:
     """For each argument that is left once AOTAutograd has merged those that overlap."""
     metadata = _aot_metadata()
     return None if metadata is None else [info.mutates_data for info in metadata.input_info]
+
+
+def static_inputs() -> list[int]:
+    """The inputs of the forward being compiled whose address Dynamo expects to stay."""
+    return list(getattr(_aot_metadata(), "static_input_indices", ()))
 
 
 def decline_donated_buffers() -> None:

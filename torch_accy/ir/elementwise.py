@@ -17,6 +17,10 @@ class Elementwise(Op):
     reference: Callable[..., torch.Tensor] = field(compare=False, repr=False)
     cost: int = field(default=1, compare=False, repr=False)  # roughly, instructions in float32
 
+    def __reduce__(self) -> str:
+        """A pickle names the row."""
+        return next(name for name, row in globals().items() if row is self)
+
 
 @dataclass(frozen=True)
 class Compare(Elementwise):

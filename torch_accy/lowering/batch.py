@@ -20,6 +20,7 @@ from torch_accy.ir import ops
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.lowering import template
+from torch_accy.lowering.alternatives import Advice, no_advice
 from torch_accy.lowering.body import Load, Output
 from torch_accy.lowering.domain import QUAD_BYTES
 from torch_accy.lowering.index import Index, Quotient
@@ -91,9 +92,12 @@ class Batch:
         offsets = tuple(offset for entry in self.entries for offset in entry.offsets)
         return Table((*firsts, *self._lengths), offsets)
 
-    def variant(self, aligned: bool, sizes: Sequence[int], spills: int = 0) -> tuple[Variant, int]:
+    def variant(
+        self, aligned: bool, sizes: Sequence[int], spills: int = 0, advice: Advice = no_advice
+    ) -> tuple[Variant, int]:
         generic = self._generic
-        variant, _ = generic.variant(aligned, [max(self._lengths)] * len(generic.sizes), spills)
+        longest = [max(self._lengths)] * len(generic.sizes)
+        variant, _ = generic.variant(aligned, longest, spills, advice)
         quads = generic.sizes if all(n % generic.domain.quad == 0 for n in self._lengths) else ()
         schedule = variant.schedule
         if (

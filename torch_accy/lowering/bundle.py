@@ -12,6 +12,7 @@ from torch_accy.ir import ops
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.lowering import template
+from torch_accy.lowering.alternatives import Advice, no_advice
 from torch_accy.lowering.template import Template, Variant
 from torch_accy.options import Numerics
 
@@ -39,11 +40,11 @@ class Bundle:
         return tuple(dict.fromkeys(scalar for piece in self.pieces for scalar in piece.scalars))
 
     def variant(
-        self, aligned: bool, sizes: Sequence[int], spills: int = 0
+        self, aligned: bool, sizes: Sequence[int], spills: int = 0, advice: Advice = no_advice
     ) -> tuple[tuple[Variant, ...], int]:
         values = dict(zip(self.sizes, sizes, strict=True))
         chosen = [
-            piece.variant(aligned, [values[s] for s in piece.sizes], spills)
+            piece.variant(aligned, [values[s] for s in piece.sizes], spills, advice)
             for piece in self.pieces
         ]
         threads = max(variant.schedule.threads for variant, _ in chosen)

@@ -75,6 +75,9 @@ class Index:
             self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Index, (self.terms, self.constant)  # another process hashes otherwise
+
     def __repr__(self) -> str:
         return " + ".join([*(f"{c}*{atom}" for atom, c in self.terms.items()), str(self.constant)])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from torch_accy.ir.sizes import Size, evaluate, quotient, unknowns
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.kernel.features import check_features
+from torch_accy.lowering.alternatives import Advice, Key, Problem, no_advice
 from torch_accy.lowering.body import Below, Body, Load, Output, Position
 from torch_accy.lowering.domain import QUAD_BYTES, Domain
 from torch_accy.lowering.index import Axis, Index, Quotient
@@ -24,7 +25,7 @@ from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
 from torch_accy.lowering.kinds.frame import Frame
 from torch_accy.lowering.kinds.stages import pressure_of
 from torch_accy.lowering.roots import PART
-from torch_accy.lowering.schedule import Pressure, Schedule, choose_schedule, leaner
+from torch_accy.lowering.schedule import Pressure, Schedule, choose_schedule, leaner, power_of_two
 from torch_accy.lowering.tiles import choose_tiles
 from torch_accy.options import Numerics
 from torch_accy.target import Target
@@ -104,17 +105,18 @@ class Template:
             if isinstance(op, ops.Constant) and isinstance(op.value, sympy.Basic)
         )
 
-    def variant(self, aligned: bool, sizes: Sequence[int], spills: int = 0) -> tuple[Variant, int]:
+    def variant(
+        self, aligned: bool, sizes: Sequence[int], spills: int = 0, advice: Advice = no_advice
+    ) -> tuple[Variant, int]:
         """The variant for a call, after so many have spilled, and how many blocks to launch."""
         domain, values = self.domain, dict(zip(self.sizes, sizes, strict=True))
         rows, columns = evaluate(domain.rows, values), evaluate(domain.columns, values)
         value = partial(evaluate, values=values)
-        if domain.products:
-            schedule = choose_tiles(domain, value, self._pressure.tile_bytes, self.target, spills)
-        else:
-            schedule = choose_schedule(domain, rows, columns, self._pressure, self.target)
-            for _ in range(spills):
-                schedule = leaner(schedule, domain) or schedule
+        schedule = default = self._schedule(value, spills=0)
+        if advice is not no_advice:
+            schedule = advice(Problem(self._key(value), domain, default))
+        if spills:  # the default comes next after an advised one
+            schedule = self._schedule(value, spills - (schedule != default))
         reaches = (index.reach(value) for index in self._computed_indices)
         wide = (
             max(rows, columns, *map(abs, sizes), *map(value, self.extents), *reaches)
@@ -160,6 +162,26 @@ class Template:
         facts = [f"{schedule.threads} threads", f"tiles of {tile}", *filter(notes.get, notes)]
         layout = ", ".join(facts)
         return f"{self.origin.location}: {self.kind} kernel: {layout}"
+
+    def _schedule(self, value: Callable[[Size], int], spills: int) -> Schedule:
+        domain, pressure, target = self.domain, self._pressure, self.target
+        if domain.products:
+            return choose_tiles(domain, value, pressure.tile_bytes, target, spills)
+        schedule = choose_schedule(
+            domain, value(domain.rows), value(domain.columns), pressure, target
+        )
+        for _ in range(spills):
+            schedule = leaner(schedule, domain) or schedule
+        return schedule
+
+    def _key(self, value: Callable[[Size], int]) -> Key:
+        domain, axes = self.domain, [self.domain.row, self.domain.column]
+        axes += (domain.batch, *domain.products.depths) if domain.products else ()
+        sizes = (n if type(n) is int else power_of_two(value(n)) for n, _ in axes)
+        dtypes = ", ".join(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
+        kind = f"{self.kind} in parts" if domain.chunk else self.kind
+        card = self.target.card or self.target.name
+        return Key(f"{self.name}: {kind}({dtypes})", tuple(sizes), card)
 
     @cached_property
     def _pressure(self) -> Pressure:

@@ -9,7 +9,7 @@ from torch_accy.lowering.domain import Domain, Products
 from torch_accy.lowering.schedule import Schedule, power_of_two
 from torch_accy.target import Target
 
-_SHORTEST_SIDE = 16  # of a tensor core's tile
+SHORTEST_SIDE = 16  # of a tensor core's tile
 _WARP_GROUP_ROWS = 64  # with fewer, sm_90 and later use the instructions of sm_80
 _REGISTERS = 192  # of a thread's 255, for the tiles; addresses and masks take the rest
 
@@ -27,9 +27,9 @@ def choose_tiles(
     def side(size: Size, most: int) -> int:
         """A symbolic length is taken to be long, so that one variant serves all."""
         fixed = type(size) is int or target.interpreter
-        return max(_SHORTEST_SIDE, min(most, power_of_two(value(size)))) if fixed else most
+        return max(SHORTEST_SIDE, min(most, power_of_two(value(size)))) if fixed else most
 
-    heads = tuple(max(_SHORTEST_SIDE, power_of_two(value(d.size))) for d in products.depths)
+    heads = tuple(max(SHORTEST_SIDE, power_of_two(value(d.size))) for d in products.depths)
     looped = domain.kind == "attention"
     if target.interpreter:
         return Schedule(128, side(domain.rows, 512), side(domain.columns, 256), looped, heads)
@@ -52,7 +52,7 @@ def _spread(
     while schedule.blocks(domain, value) < target.multiprocessors:
         if schedule.rows > _WARP_GROUP_ROWS:
             schedule = replace(schedule, rows=schedule.rows // 2)
-        elif schedule.columns > 2 * _SHORTEST_SIDE:
+        elif schedule.columns > 2 * SHORTEST_SIDE:
             schedule = replace(schedule, columns=schedule.columns // 2)
         else:
             break
@@ -65,8 +65,8 @@ def _shrinking(schedule: Schedule) -> Iterator[Schedule]:
         ("columns", 32),
         ("stages", 2),
         ("rows", _WARP_GROUP_ROWS),
-        ("columns", _SHORTEST_SIDE),
-        ("rows", _SHORTEST_SIDE),
+        ("columns", SHORTEST_SIDE),
+        ("rows", SHORTEST_SIDE),
         ("stages", 1),
     ):
         while (now := getattr(schedule, name)) > floor:

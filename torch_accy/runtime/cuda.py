@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from math import gcd
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_accy import torch_private
-from torch_accy.artifact import Chooser, KernelSource, Parameter, Table
-from torch_accy.runtime import cubin
+from torch_accy.artifact import Chooser, KernelSource, Launch, Table
+from torch_accy.runtime import cubin, triton_private
+from torch_accy.runtime.clock import Clock, cuda_clock
 from torch_accy.runtime.executor import (
     ALIGNMENT,
     REMEMBERED_CHOICES,
@@ -23,26 +25,27 @@ from torch_accy.runtime.module import TRITON_LOCK
 from torch_accy.runtime.triton_private import Launcher
 
 _REMEMBERED_TABLES = 4  # an allocator may take turns between a few sets of addresses
+_address = Tensor.data_ptr
 
 
 @dataclass(frozen=True)
 class CudaDevice:
     index: int
+    replays: bool = False  # does the host function run under CUDA graph trees?
+
+    builds: ClassVar[bool] = True
+    clock: ClassVar[Clock | None] = staticmethod(cuda_clock)
+
+    def settle(self, launch: Launch) -> Launch:
+        return cubin.without_spills(launch, architecture(self.index)) if launch.blocks else launch
 
     def kernel(self, choose: Chooser) -> Kernel:
         @lru_cache(REMEMBERED_CHOICES)
-        def prepare(aligned: bool, sizes: tuple[int, ...]) -> _Ready | None:
+        def prepare(aligned: bool, sizes: tuple[int, ...]) -> tuple[Launcher, int]:
+            if self.replays and not aligned:  # a capture has aligned copies, and may load nothing
+                prepare(True, sizes)
             launch = choose(aligned, sizes)
-            if launch.blocks == 0:
-                return None
-            launch = cubin.without_spills(launch, architecture(self.index))
-            scalars = check_launch(launch, sizes)
-            can_break = any(p.type == "i32" or p.multiple_of > 1 for p in scalars)
-            with TRITON_LOCK:
-                launcher = _load(launch.source, self.index)
-            if launch.table:
-                launcher = _with_table(launcher, launch.table, self.index)
-            return _Ready(launcher, launch.blocks, launch.source, scalars if can_break else ())
+            return self._launcher(launch, sizes), launch.blocks
 
         def run(
             stream: int,
@@ -50,18 +53,28 @@ class CudaDevice:
             sizes: tuple[int, ...] = (),
             scalars: tuple[int | float, ...] = (),
         ) -> None:
-            pointers = tuple(map(Tensor.data_ptr, tensors))
-            bits = 0
-            for pointer in pointers:
-                bits |= pointer
-            ready = prepare(bits % ALIGNMENT == 0, sizes)
-            if ready is not None:
-                launcher, blocks, source, checked = ready
-                if checked:
-                    check_numbers(source, checked, scalars)
-                launcher(blocks, stream, pointers + sizes + scalars)
+            pointers = tuple(map(_address, tensors))
+            launcher, blocks = prepare(gcd(ALIGNMENT, *pointers) == ALIGNMENT, sizes)
+            launcher(blocks, stream, pointers + sizes + scalars)
 
         return run
+
+    def _launcher(self, launch: Launch, sizes: tuple[int, ...]) -> Launcher:
+        if launch.blocks == 0:
+            return lambda blocks, stream, arguments: None
+        scalars = check_launch(launch, sizes)
+        with TRITON_LOCK:
+            launcher = _load(launch.source, self.index)
+        if launch.table:
+            launcher = _with_table(launcher, launch.table, self)
+        if not any(p.type == "i32" or p.multiple_of > 1 for p in scalars):
+            return launcher
+
+        def checked(blocks: int, stream: int, arguments: tuple[Any, ...]) -> None:
+            check_numbers(launch.source, scalars, arguments[-len(scalars) :])
+            launcher(blocks, stream, arguments)
+
+        return checked
 
     def bind(self, host: Host) -> Callable[[list[Any]], Any]:
         # A new thread, such as autograd's, has no context. Switching to a device other than 0 gives
@@ -80,21 +93,14 @@ class CudaDevice:
         return run
 
 
-class _Ready(NamedTuple):
-    launcher: Launcher
-    blocks: int
-    source: KernelSource
-    checked: tuple[Parameter, ...]  # the scalars, if a value can break what they declare
-
-
-def _with_table(launcher: Launcher, table: Table, index: int) -> Launcher:
+def _with_table(launcher: Launcher, table: Table, device: CudaDevice) -> Launcher:
     """Takes the tensors' addresses, and passes on a table of them, uploaded only if it is new."""
     count = len(table.offsets)
     captured: list[Tensor] = []
 
     def upload(addresses: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         staged = torch.tensor(table.filled(addresses), dtype=torch.int64, device="cpu")
-        return _to_device(staged, index)
+        return _to_device(staged, device.index)
 
     @lru_cache(_REMEMBERED_TABLES)
     def uploaded(addresses: tuple[int, ...], stream: int) -> Tensor:
@@ -105,6 +111,8 @@ def _with_table(launcher: Launcher, table: Table, index: int) -> Launcher:
             # A replay copies from the same host memory again, so that has to stay as it is.
             pinned, on_device = upload(arguments[:count])
             captured.append(pinned)
+        elif device.replays:  # a warm-up allocates in the trees' pool, where nothing may stay
+            on_device = upload(arguments[:count])[1]
         else:
             on_device = uploaded(arguments[:count], stream)
         launcher(blocks, stream, (on_device.data_ptr(), *arguments[count:]))
@@ -120,7 +128,8 @@ def _to_device(staged: Tensor, index: int) -> tuple[Tensor, Tensor]:
 
 @cache
 def _load(source: KernelSource, index: int) -> Launcher:
-    return cubin.build(source, architecture(index)).load()
+    built = cubin.build(source, architecture(index))
+    return triton_private.load(built.code, built.metadata, source.parameters, index)
 
 
 def architecture(index: int) -> int:

@@ -1,12 +1,13 @@
 """What a host function needs from whatever runs its kernels."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.errors import InvalidArtifact
+from torch_accy.runtime.clock import Clock
 
 ALIGNMENT = 16  # bytes in the widest access of one thread
 REMEMBERED_CHOICES = 256  # for each kernel; symbolic sizes can take any number of values
@@ -28,8 +29,14 @@ class Kernel(Protocol):
 
 
 class Executor(Protocol):
+    builds: ClassVar[bool]  # does `settle` take long enough to be started ahead?
+    clock: ClassVar[Clock | None]  # None where times say nothing of a GPU
+
+    def settle(self, launch: Launch) -> Launch:
+        """Builds a launch. The result is that one, or a leaner one if it spills."""
+
     def kernel(self, choose: Chooser) -> Kernel:
-        """A function that picks a variant on each call, and builds it on first use."""
+        """A function that picks a variant on each call, and loads it on first use."""
 
     def bind(self, host: Host) -> Callable[[list[Any]], Any]:
         """A function that calls `host` on this executor's device and its current stream."""

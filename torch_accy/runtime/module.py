@@ -1,19 +1,15 @@
 """Kernel source -> the `triton.jit` function that it defines."""
 
-import hashlib
 import linecache
 import threading
 from typing import Any
 
 from torch_accy.artifact import KernelSource
 from torch_accy.errors import InvalidArtifact
+from torch_accy.runtime.store import digest
 
 TRITON_LOCK = threading.RLock()
-"""Held while a kernel is compiled, loaded or interpreted."""
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+"""Held while a kernel is loaded or interpreted."""
 
 
 def define(source: KernelSource) -> Any:

@@ -17,7 +17,7 @@ from typing import Literal, get_args
 
 from torch_accy.errors import InvalidOption
 
-Kind = Literal["plans", "cubins"]
+Kind = Literal["plans", "sources", "cubins"]
 
 _DEFAULT_MEGABYTES = "2048"
 _CHECKSUM_BYTES = 32
@@ -124,6 +124,13 @@ def write_whole(path: Path, content: bytes, mode: int = 0o600) -> None:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    """Of the Python files under a folder. A version number would miss an edit."""
+    files = sorted(folder.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -1,12 +1,17 @@
 """Every name of Triton that is not public, and every difference between its versions."""
 
-import copy
-from collections.abc import Callable
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import triton
+from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.language.core import is_builtin
 from triton.language.semantic import TritonSemantic
 from triton.language.standard import _sum_combine as sum_combine
@@ -14,23 +19,21 @@ from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, T
 from triton.runtime.interpreter import _get_np_dtype as numpy_dtype
 from triton.runtime.jit import KernelInterface
 
+from torch_accy.artifact import Parameter
+
 __all__ = [
-    "ASTSource",
-    "GPUTarget",
     "InterpreterBuilder",
     "InterpreterOptions",
     "KernelInterface",
-    "Launcher",
     "TensorHandle",
     "TritonSemantic",
-    "bind_builtin",
-    "cuobjdump_path",
     "is_builtin",
-    "load",
     "numpy_dtype",
-    "parse_type",
     "sum_combine",
 ]
+
+WARP = 32
+_COMPILER_KNOB = re.compile(r"TRITON_(?!CACHE|HOME|LIBCUDA)|DISABLE_|LLVM_|MLIR_|PTXAS_|NVPTX_")
 
 Launcher = Callable[[int, int, tuple[int | float, ...]], None]
 """Takes the number of blocks, the stream and the arguments, with pointers as integers."""
@@ -38,10 +41,6 @@ Launcher = Callable[[int, int, tuple[int | float, ...]], None]
 
 def parse_type(name: str) -> Any:
     return triton.language.str_to_ty(name, None)
-
-
-def cuobjdump_path() -> str:
-    return str(triton.knobs.nvidia.cuobjdump.path)
 
 
 def bind_builtin(builtin: Any, semantic: Any, finish: Callable[[Any], Any]) -> Any:
@@ -54,27 +53,72 @@ def bind_builtin(builtin: Any, semantic: Any, finish: Callable[[Any], Any]) -> A
     return bound
 
 
-def load(compiled: Any) -> Launcher:
-    """Loads a compiled kernel on the current device.
+def identity(environment: Mapping[str, str]) -> tuple[object, ...]:
+    """What tells apart two Tritons that may compile a kernel differently."""
+    knobs = {name: value for name, value in environment.items() if _COMPILER_KNOB.match(name)}
+    return triton.__version__, Path(libtriton.__file__).stat().st_size, sorted(knobs.items())
 
-    The launchers refer to `kernel`, because Triton unloads a module when that object dies.
+
+def compile_kernel(
+    function: Any, parameters: Sequence[Parameter], arch: int, settings: dict[str, Any]
+) -> tuple[dict[str, Any], str, bytes]:
+    """The metadata, the PTX and the cubin.
+
+    These are the steps of `triton.compile` without its cache, whose key hashes hundreds of
+    megabytes in each process, and which trusts a damaged file.
     """
-    kernel = copy.copy(compiled)  # one object holds the handles of one device
-    run = kernel.run
-    launch, metadata = run.launch, kernel.packed_metadata
+    promises = {
+        (position,): [["tt.divisibility", parameter.multiple_of]]
+        for position, parameter in enumerate(parameters)
+        if parameter.multiple_of > 1
+    }
+    source = ASTSource(function, {p.name: p.type for p in parameters}, {}, promises)
+    backend = make_backend(target := GPUTarget("cuda", arch, WARP))
+    options, context = backend.parse_options(settings), libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    generators = backend.get_codegen_implementation(options), backend.get_module_map()
+    forms = [source.make_ir(target, options, *generators, context)]
+    metadata = {"target": target, **vars(options)}
+    for stage in stages.values():
+        forms.append(stage(forms[-1], metadata))
+    metadata["packed"] = backend.pack_metadata(SimpleNamespace(**metadata))
+    return metadata, *forms[-2:]
+
+
+def resource_usage(code: bytes, name: str) -> dict[str, int]:
+    """Such as "REG" and "STACK", for each thread."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(code)
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        text = subprocess.check_output(command, text=True)
+    line = text.partition(f"Function {name}:")[2].split("\n")[1]
+    return {resource: int(amount) for resource, amount in re.findall(r"(\w+):(\d+)", line)}
+
+
+def load(
+    code: bytes, facts: dict[str, Any], parameters: Sequence[Parameter], device: int
+) -> Launcher:
+    """Loads a cubin for good. The launcher goes straight to Triton's C function."""
+    driver, signature = triton.runtime.driver.active, {p.name: p.type for p in parameters}
+    run = driver.launcher_cls(SimpleNamespace(signature=signature), SimpleNamespace(**facts))
+    function = driver.utils.load_binary(facts["name"], code, facts["shared"], device)[1]
+    launch, metadata = run.launch, facts["packed"]
     cooperative, dependent = run.launch_cooperative_grid, run.launch_pdl
 
     # Each `None` is a scratch buffer, a profiler's hook or the metadata for that hook.
     # fmt: off
     def with_scratch(blocks: int, stream: int, arguments: tuple[int | float, ...]) -> None:
-        run(blocks, 1, 1, stream, kernel.function, metadata, None, None, None, *arguments)
+        run(blocks, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
     def per_signature(blocks: int, stream: int, arguments: tuple[int | float, ...]) -> None:
-        launch(blocks, 1, 1, stream, kernel.function, cooperative, dependent,
+        launch(blocks, 1, 1, stream, function, cooperative, dependent,
                None, None, metadata, None, None, None, *arguments)
 
     def shared(blocks: int, stream: int, arguments: tuple[int | float, ...]) -> None:
-        launch(blocks, 1, 1, stream, kernel.function, cooperative, dependent,
+        launch(blocks, 1, 1, stream, function, cooperative, dependent,
                metadata, None, None, None, None, None,
                run.arg_annotations, run.kernel_signature, arguments)
     # fmt: on

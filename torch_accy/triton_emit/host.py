@@ -8,7 +8,7 @@ import sympy
 
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size, symbols_of
+from torch_accy.ir.sizes import Size, hint, symbols_of
 from torch_accy.ir.symbols import bindings, python_source
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import AnyTemplate, CallStep, KernelStep, Lifetime, Plan
@@ -24,6 +24,7 @@ class HostSource:
     text: str  # defines `run(args, stream)`
     kernels: dict[str, AnyTemplate]
     objects: dict[str, object]  # the functions that it calls and the constants that it uses
+    hints: dict[str, tuple[int, ...]]  # the sizes that each kernel was traced with
 
 
 def emit_host(plan: Plan, *, trusts_inputs: bool) -> HostSource:
@@ -69,7 +70,12 @@ class _Host:
         )
         self._line(f"return {_tuple(outputs)}")
         kernels = {name: template for template, name in self._kernels.items()}
-        return HostSource("\n".join(self._lines) + "\n", kernels, dict(self._objects.values()))
+        hints = {
+            name: tuple(hint(size, plan.graph.hints) for size in template.sizes)
+            for name, template in kernels.items()
+        }
+        text = "\n".join(self._lines) + "\n"
+        return HostSource(text, kernels, dict(self._objects.values()), hints)
 
     def _line(self, text: str) -> None:
         self._lines.append(f"    {text}")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.runtime import triton_private
+from torch_accy.runtime.clock import Clock
 from torch_accy.runtime.executor import (
     ALIGNMENT,
     REMEMBERED_CHOICES,
@@ -32,6 +33,12 @@ from torch_accy.runtime.module import TRITON_LOCK, define
 @dataclass(frozen=True)
 class Interpreter:
     reverse: bool = False  # run the programs last to first
+
+    builds: ClassVar[bool] = False
+    clock: ClassVar[Clock | None] = None
+
+    def settle(self, launch: Launch) -> Launch:
+        return launch
 
     def kernel(self, choose: Chooser) -> Kernel:
         remembered = lru_cache(REMEMBERED_CHOICES)(choose)

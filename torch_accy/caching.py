@@ -1,0 +1,161 @@
+"""Keeps all that is compiled for one of Dynamo's graphs on disk, AOTAutograd's part included.
+
+AOTAutograd's cache has an exact key and checks the guards of symbolic sizes, but it neither
+verifies, protects nor trims its files, and its key knows nothing of a backend. So it works in a
+temporary folder, whose files are one entry of our store, under a key that adds what it leaves out.
+"""
+
+import contextlib
+import dataclasses
+import io
+import pickle
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from torch_accy import torch_private
+from torch_accy.options import Options
+from torch_accy.runtime.executor import Executor
+from torch_accy.runtime.store import default_store, source_digest
+from torch_accy.target import find_target
+
+_FRAME = re.compile(r'([^/"]*)", line (\d+)')  # without the folder, so that a cache can be moved
+_PLAIN = (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
+_TORCHS_OPS = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
+
+
+@dataclass
+class Entry:
+    files: dict[str, bytes] = field(default_factory=dict)
+    mutated: list[bool] | None = None  # as `differentiate` gave it
+
+
+def key_of(
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    device: torch.device,
+    options: Options,
+    executor: Executor,
+) -> str | None:
+    """None if the graph is not to be cached."""
+    if options.check or not default_store().limit or torch.compiler.config.force_disable_caches:
+        return None
+    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    examples = [x.meta.get("example_value", x.meta.get("val")) for x in nodes]
+    if any(map(_is_opaque, (*(node.target for node in nodes), *inputs, *examples))):
+        return None
+    placeholders = (x for node, x in zip(nodes, examples, strict=True) if node.op == "placeholder")
+    parts = (
+        source_digest(Path(__file__).parent),
+        (sys.version_info[:2], torch.__version__, sympy.__version__, numpy.__version__),
+        (dataclasses.replace(options, target=find_target(options.target, device)), executor),
+        _switches(),
+        gm.code,
+        [_layout(x) for x in placeholders],
+        _sharing(inputs),
+        [_FRAME.findall(node.stack_trace or "") for node in nodes],
+    )
+    return repr(parts)
+
+
+@contextlib.contextmanager
+def entry_for(key: str | None) -> Iterator[Entry]:
+    """Within it, AOTAutograd finds what was stored under the key. What it adds is stored after."""
+    if key is None:
+        yield Entry()
+        return
+    store = default_store()
+    stored = store.get("plans", key)
+    entry: Entry = pickle.loads(stored) if stored else Entry()
+    with contextlib.ExitStack() as stack:
+        folder = None
+        with contextlib.suppress(OSError):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torch_accy_")))
+            for name, content in entry.files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+        with torch_private.autograd_cache_in(folder):
+            yield entry
+        paths = folder.glob("aotautograd/*/[!.]*") if folder else ()
+        files = {str(path.relative_to(path.parents[2])): path.read_bytes() for path in paths}
+    if files.keys() - entry.files.keys():
+        store.put("plans", key, pickle.dumps(Entry(files, entry.mutated)))
+
+
+class Compiled(torch_private.output_code()):  # type: ignore[misc]
+    """A compiled graph as AOTAutograd's cache takes it."""
+
+    def __init__(self, run: Callable[[list[Any]], Any]) -> None:
+        self.run, self._boxed_call = run, True
+        self._fx_graph_cache_key, self._time_taken_ns = "accy", 0
+
+    def __call__(self, args: list[Any]) -> Any:
+        return self.run(args)
+
+    def prepare_for_serialization(self) -> None:
+        """Runs on a copy."""
+        try:
+            _Pickler(frozen := io.BytesIO()).dump(self.run)
+        except (pickle.PicklingError, AttributeError, TypeError) as failure:
+            raise torch_private.cache_bypass(str(failure)) from failure
+        self.run, self._frozen = None, frozen.getvalue()  # type: ignore[assignment]
+
+    def post_compile(self, *unused: object) -> None:
+        """Runs on a hit."""
+        with torch_private.outside_fake_mode():
+            self.run = pickle.loads(self._frozen)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        name = torch_private.operator_name(value)
+        return (torch_private.operator_named, (name,)) if name else NotImplemented
+
+
+def _is_opaque(x: object) -> bool:
+    """A custom op or a tensor subclass is traced through code and state that no key sees."""
+    if name := torch_private.operator_name(x):
+        return name.partition(".")[0] not in (*_TORCHS_OPS, "higher_order")
+    return isinstance(x, Tensor) and type(x) not in _PLAIN
+
+
+def _switches() -> tuple[object, ...]:
+    """Those that tracing or one of our stages reads."""
+    backends, cuda = torch.backends, torch.backends.cuda
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        torch_private.attention_backends(),
+        (backends.cudnn.enabled, backends.cudnn.deterministic, backends.mkldnn.enabled),
+    )
+
+
+def _layout(x: object) -> object:
+    if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
+        return x.dtype, x.device, x.shape, x.stride(), x.requires_grad
+    return type(x)
+
+
+def _sharing(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs that have one storage, and where each lies in it. AOTAutograd may merge them."""
+    by_storage: dict[int, list[tuple[int, object]]] = {}
+    for position, x in enumerate(inputs):
+        if isinstance(x, Tensor) and x.layout is torch.strided:
+            place = position, (x.storage_offset(), _layout(x))
+            by_storage.setdefault(torch_private.storage_identity(x), []).append(place)
+    return [places for places in by_storage.values() if len(places) > 1]

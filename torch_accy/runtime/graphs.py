@@ -1,0 +1,66 @@
+"""Replays a host function through PyTorch's CUDA graph trees, which own capture and memory."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from torch_accy import torch_private
+from torch_accy.errors import warn_once
+
+Run = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What the trees are told of a graph. The numbers are positions of its inputs."""
+
+    role: str
+    device: int
+    obstacle: str | None = None  # why it runs without them
+    static: tuple[int, ...] = ()  # keep their address; the others are copied before each replay
+    mutated: tuple[int, ...] = ()
+    symbolic: tuple[int, ...] = ()  # each new value or layout of these is recorded apart
+    traces: tuple[str | None, ...] = ()  # the user's line for each output, for the trees' errors
+
+
+class Replayed:
+    """The first call warms up, which settles every variant. The second records, the rest replay."""
+
+    def __init__(self, run: Run, capture: Capture, constants: tuple[Tensor, ...]) -> None:
+        self._run, self._capture, self._constants = run, capture, constants
+        self._local = threading.local()  # each thread has its own trees
+        if capture.obstacle:
+            warn_once(f"torch_accy runs without a CUDA graph, because {capture.obstacle}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replayed, (self._run, self._capture, self._constants)
+
+    def __call__(self, args: list[Any]) -> Any:
+        capture = self._capture
+        if capture.obstacle:
+            if capture.role == "backward":  # until they hear of it, they keep forward's memory
+                torch_private.announce_backward(capture.device)
+            return self._run(args)
+        recorded: dict[Any, Run] = vars(self._local)
+        key = tuple(_layout(args[position]) for position in capture.symbolic)
+        if key in recorded:
+            return recorded[key](args)
+        recorded[key], outputs = torch_private.cudagraphify(
+            self._run,
+            args,
+            capture.static,
+            device_index=capture.device,
+            is_backward=capture.role == "backward",
+            is_inference=capture.role == "inference",
+            stack_traces=list(capture.traces),
+            constants=self._constants,
+            mutated_input_idxs=capture.mutated,
+        )
+        return outputs
+
+
+def _layout(x: Any) -> Any:
+    return (x.shape, x.stride()) if isinstance(x, Tensor) else x

@@ -1,0 +1,81 @@
+"""Processes that run Triton's compiler. They import no torch, and end when they are left idle.
+
+`multiprocessing` would either fork a process that holds CUDA, or run the user's script again.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+_MOST = 16
+_IDLE_SECONDS = 30
+_ATTEMPTS = 2  # a worker may end just as it is asked
+
+T = TypeVar("T")
+
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+"""That of every worker, however late it starts, so that one key describes them all."""
+
+
+@functools.cache
+def threads() -> ThreadPoolExecutor:
+    """One for each core that this process may use. A thread that waits for a worker needs none."""
+    return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST), "torch_accy")
+
+
+_idle: list["subprocess.Popen[bytes]"] = []
+os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=threads.cache_clear)
+
+
+def call(function: Callable[..., T], *args: Any) -> T:
+    """Runs a module's function in a worker that is idle, or else in a new one."""
+    for _ in range(_ATTEMPTS):
+        worker = _take()
+        assert worker.stdin and worker.stdout
+        try:
+            worker.stdin.write(pickle.dumps((function, args)))
+            worker.stdin.flush()
+            failure, result = pickle.load(worker.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            worker.communicate()
+            continue
+        _idle.append(worker)
+        if failure:
+            raise RuntimeError(failure)
+        return result  # type: ignore[no-any-return]
+    raise RuntimeError(f"the process that runs Triton's compiler ended with {worker.returncode}")
+
+
+def _take() -> "subprocess.Popen[bytes]":
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            worker.communicate()
+        return worker
+    start = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as workers; workers.serve()"
+    command = [sys.executable, "-c", start, *map(str, sys.path)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=ENVIRONMENT)
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too
+    requests, answers = sys.stdin.buffer, os.dup(1)
+    os.dup2(2, 1)  # Triton prints some of its errors
+    with contextlib.suppress(EOFError, BrokenPipeError), os.fdopen(answers, "wb") as out:
+        while select.select([requests], [], [], _IDLE_SECONDS)[0]:
+            request = pickle.load(requests)
+            try:
+                answer = None, request[0](*request[1])
+            except Exception:
+                answer = traceback.format_exc(), None
+            pickle.dump(answer, out)
+            out.flush()
