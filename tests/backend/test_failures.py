@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.backend.helpers import accy, raises
-from torch_accy import InternalError, WorkExhausted, backend, pipeline, torch_private
+from torch_accy import InternalError, WorkExhausted, backend, pipeline, torch_private, variants
 from torch_accy.lowering import lower
 from torch_accy.runtime import cubin
 from torch_accy.runtime.cuda import CudaDevice
@@ -38,7 +38,7 @@ def script_of(error):
         ("import", pipeline, "import_graph"),
         ("simplify", pipeline, "simplify"),
         ("lower", pipeline, "lower"),
-        ("kernel", pipeline, "emit_kernel"),
+        ("kernel", variants, "emit_kernel"),
     ],
 )
 def test_the_script_fails_while_the_fault_lasts(monkeypatch, stage, owner, name):
