@@ -142,6 +142,7 @@ def peaks_returned(q, k, v):
 KEPT = {
     "another gradient": (other_gradient, {}),
     "one more key": (masked(lambda d: d < -1), {"grad": [False] * 3}),
+    "coarser weights": (lambda q, k, v: scores(q, k).softmax(-1).bfloat16().half() @ v, {}),
     "unequal lengths": (variants.causal, {"keys": 13, "grad": [False] * 3}),
     "the other triangle": (masked(lambda d: d > 0), {}),
     "a finite mask": (masked(lambda d: d < 0, -4.0), {}),
@@ -156,7 +157,7 @@ KEPT = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[sweep] * (n > 2)) for n, name in enumerate(KEPT)]
+    "name", [pytest.param(name, marks=[sweep] * (n > 3)) for n, name in enumerate(KEPT)]
 )
 def test_what_flash_cannot_express(name):
     function, settings = KEPT[name]

@@ -117,6 +117,22 @@ def test_inference_with_masked_classes_and_bad_targets():
             fn(x, w, b, target)
 
 
+@pytest.mark.usefixtures("few_slices")
+def test_a_last_class_that_is_left_over_is_not_squeezed_away():
+    def fn(x, w, target):
+        return F.cross_entropy(F.linear(x, w).squeeze(1), target)
+
+    assert nodes(check(fn, leaf(5, 8), leaf(33, 8), torch.arange(28, 33), chunk_logits=True), "out")
+
+
+@pytest.mark.usefixtures("few_slices")
+def test_log_probabilities_that_the_program_rounds_are_rounded():
+    def fn(x, w, b, target):
+        return F.linear(x, w, b).log_softmax(-1).to(torch.float8_e5m2).float().sum(-1)
+
+    assert nodes(check(fn, *(x.detach() for x in case()), chunk_logits=True), "mm.out")
+
+
 def test_logits_that_are_returned_stay_whole():
     def fn(x, w, b, target):
         logits = F.linear(x, w, b)

@@ -260,6 +260,26 @@ def test_what_does_not_fuse(accy, function, settings, target):
     assert not attention_launches(accy)
 
 
+@pytest.mark.parametrize("coarse", [torch.float8_e4m3fn, torch.bfloat16], ids=str)
+def test_weights_that_the_program_rounds_are_rounded(accy, coarse):
+    def function(q, k, v):
+        return scores(q, k).softmax(-1).to(coarse).to(v.dtype) @ v
+
+    args = arguments(scaled, accy.device, queries=19, keys=23)
+    for ours, eager in zip(step(accy.compile(function), args), step(function, args), strict=True):
+        assert (ours - eager).abs().median() < 1e-6  # a few weights may lie on a tie
+    assert_fused(accy, args)
+
+
+def test_scores_are_counted_across_heads_in_a_dtype_without_atomics(accy):
+    def function(q, k, v):
+        weights = scores(q, k).softmax(-1)
+        return weights @ v, (weights > 0.05).sum(1, dtype=torch.uint8)
+
+    check(accy, function, arguments(scaled, accy.device, queries=19, keys=23, grad=False))
+    assert attention_launches(accy)
+
+
 def test_one_tall_and_narrow_matrix_of_scores_is_not_walked_by_one_block():
     with FakeTensorMode():
         args = [torch.empty(n, 64, requires_grad=True) for n in (1_000_000, 16, 16)]

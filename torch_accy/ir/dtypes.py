@@ -17,5 +17,10 @@ def computed_as(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW_FLOATS else dtype
 
 
+def rounds_beyond(cast: torch.dtype, dtype: torch.dtype) -> bool:
+    """May a cast lose more of a number than holding it in the float `dtype` does?"""
+    return cast != dtype and cast not in FLOATS
+
+
 def short_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

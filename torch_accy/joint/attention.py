@@ -1,8 +1,9 @@
 """Keeps attention's scores out of memory: backward recomputes them from each row's statistics."""
 
-import operator
+import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -10,21 +11,10 @@ from torch import Tensor, fx
 from torch_accy.aten.products import MATMUL
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.aten.traced import example_of, obstacle
-from torch_accy.joint import flash
-from torch_accy.joint.axes import COPIES, RESHAPES, is_transpose, upstream
-from torch_accy.joint.edit import (
-    Emitter,
-    argument,
-    backward_nodes,
-    calls_to,
-    equal,
-    is_kept,
-    never_recompute,
-    never_save,
-    operand,
-    usual,
-    usual_bytes,
-)
+from torch_accy.ir.dtypes import rounds_beyond
+from torch_accy.joint import edit, flash
+from torch_accy.joint.axes import COPIES, RESHAPES, is_transpose, reduced_dims, upstream
+from torch_accy.joint.edit import Emitter, argument, operand, same_count, usual, usual_bytes
 from torch_accy.joint.scores import Scores, find_scores, tensor_of
 from torch_accy.joint.strides import same_layout
 from torch_accy.target import LAUNCH_SECONDS, TENSOR_CORE_ARCH, Target
@@ -38,8 +28,8 @@ def fuse_attention(graph: fx.Graph, device: torch.device, target: Target) -> Non
     if target.arch < TENSOR_CORE_ARCH:
         return
     taken: set[fx.Node] = set()
-    peaks = calls_to(graph, aten.amax.default)
-    backward = backward_nodes(graph) if peaks else set()
+    peaks = edit.calls_to(graph, aten.amax.default)
+    backward = edit.backward_nodes(graph) if peaks else set()
     for peak in peaks:
         if operand(peak) in taken or obstacle(example_of(peak), device):
             continue
@@ -77,7 +67,7 @@ def _open_biased_products(x: fx.Node) -> dict[fx.Node, fx.Node]:
 
 def _suits(scores: Scores, backward: set[fx.Node], target: Target) -> bool:
     nodes = scores.axes
-    if any(is_kept(node) or tensor_of(node).dtype == torch.float64 for node in nodes):
+    if any(edit.is_kept(node) or tensor_of(node).dtype == torch.float64 for node in nodes):
         return False
     if any(operand(node, n) in nodes for node in scores.sources for n in (0, 1)):
         return False
@@ -99,9 +89,9 @@ def _mark(scores: Scores, backward: set[fx.Node]) -> None:
         if node in backward:
             _sum_over_the_head(node, scores, backward)
         else:
-            never_recompute(node)
+            edit.never_recompute(node)
     if _trains(scores, backward):
-        never_save(*(node for node in _with_masks(scores) if node not in backward))
+        edit.never_save(*(node for node in _with_masks(scores) if node not in backward))
     roles = {node: ("left", "right")[side] for node, side in scores.contractions.items()}
     for node, role in (dict.fromkeys(scores.sources, "scores") | roles).items():
         node.target, node.args = MATMUL, (*node.args, role)
@@ -110,9 +100,7 @@ def _mark(scores: Scores, backward: set[fx.Node]) -> None:
 def _with_masks(scores: Scores) -> Iterable[fx.Node]:
     """The scores, and the masks and biases that are as large as one head's, made from less."""
     node, axes = next(iter(scores.axes.items()))
-    pairs = 1
-    for axis in axes:
-        pairs *= usual(tensor_of(node).shape[axis or 0])
+    pairs = math.prod(usual(tensor_of(node).shape[axis or 0]) for axis in axes)
     nodes = list(scores.axes)
     seen = set(nodes)
     for node in nodes:
@@ -127,57 +115,42 @@ def _with_masks(scores: Scores) -> Iterable[fx.Node]:
 def _is_recomputable(node: fx.Node) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     cheap = find_rule(node.target) is not None and node.target not in (*_NOT_RECOMPUTED, MATMUL)
-    return cheap and not is_random and not is_kept(node)
+    return cheap and not is_random and not edit.is_kept(node)
 
 
 def _sum_over_the_head(total: fx.Node, scores: Scores, backward: set[fx.Node]) -> None:
     """`sum(P * (dO @ V.T))` over the keys is `sum(dO * (P @ V))` over the head: no pass at all."""
-    x = operand(total)
-    if total.target != aten.sum.dim_IntList or total.args[1] not in (
-        [-1],
-        [example_of(x).dim() - 1],
-    ):
+    x, rank = operand(total), example_of(operand(total)).dim()
+    if total.target != aten.sum.dim_IntList or reduced_dims(total) != [rank - 1]:
         return
-    factors = _factors(x)
-    for source in (node for node in scores.sources if node in backward and factors[node] == 1):
-        gradient, transposed = operand(source), operand(source, 1)
+    for source in (node for node in scores.sources if node in backward and same_count(node, x)):
+        dtype = example_of(source).dtype
         for output in (node for node in scores.contractions if node not in backward):
-            if (
-                is_transpose(transposed, operand(output, 1))
-                and _factors(operand(output)) + Counter([source]) == factors
-                and equal(example_of(source).numel(), example_of(x).numel())
-            ):
+            is_its_gradient = is_transpose(operand(source, 1), operand(output, 1))
+            expected = _factors(operand(output), dtype) + Counter([source])
+            if is_its_gradient and _factors(x, dtype) == expected:
                 emit = Emitter(total)
-                terms = emit(
-                    aten.mul.Tensor, *(emit.cast(y, torch.float32) for y in (gradient, output))
-                )
-                sums = emit(aten.sum.dim_IntList, terms, [-1])
-                shape = [
-                    *emit.shape(x)[:-1],
-                    *[1] * (example_of(total).dim() == example_of(x).dim()),
-                ]
+                pair = (emit.cast(y, torch.float32) for y in (operand(source), output))
+                sums = emit(aten.sum.dim_IntList, emit(aten.mul.Tensor, *pair), [-1])
+                shape = [*emit.shape(x)[:-1], *[1] * (example_of(total).dim() == rank)]
                 sums = emit.cast(emit(aten.view.default, sums, shape), example_of(total).dtype)
                 total.replace_all_uses_with(sums)
                 return
 
 
-def _factors(node: fx.Node) -> Counter[object]:
-    """What a node is a product of, casts and reshapes aside."""
-    first = node.args[0] if node.args else None
+def _factors(node: Any, dtype: torch.dtype) -> Counter[object]:
+    """What a node or number is a product of, aside from reshapes and casts as fine as `dtype`."""
+    first = node.args[0] if isinstance(node, fx.Node) and node.args else None
     if not isinstance(first, fx.Node):
         return Counter([node])
-    same_size = node.target is aten.expand.default and equal(
-        example_of(node).numel(), example_of(first).numel()
-    )
-    if same_size or (node.target in (*COPIES, *RESHAPES) and example_of(node).is_floating_point()):
-        return _factors(first)
-    if node.target is aten.mul.Tensor:
-        other = node.args[1]
-        return _factors(first) + (
-            _factors(other) if isinstance(other, fx.Node) else Counter([other])
-        )
-    if node.target is operator.getitem and first.target is aten.native_dropout.default:
-        return _factors(operand(first)) + Counter([first]) if node.args[1] == 0 else Counter([node])
-    if node.target is aten.native_dropout_backward.default and operand(node, 1).args:
-        return _factors(first) + Counter([operand(node, 1).args[0]])
+    target = node.target
+    if target in (*COPIES, *RESHAPES, aten.expand.default):
+        if same_count(node, first) and not rounds_beyond(example_of(node).dtype, dtype):
+            return _factors(first, dtype)
+    elif target is aten.mul.Tensor:
+        return _factors(first, dtype) + _factors(node.args[1], dtype)
+    elif first.target is aten.native_dropout.default and node.args[1] == 0:  # its result
+        return _factors(operand(first), dtype) + Counter([first])
+    elif target is aten.native_dropout_backward.default and operand(node, 1).args:
+        return _factors(first, dtype) + Counter([operand(node, 1).args[0]])
     return Counter([node])

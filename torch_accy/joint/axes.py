@@ -18,6 +18,9 @@ _REGROUPING = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze
 _TRANSPOSES = (aten.permute.default, aten.t.default)
 _SLICES = (aten.slice.Tensor, aten.slice_scatter.default)
 _SELECTS = (aten.select.int, aten.select_scatter.default)
+PARTS = (*_SLICES, *_SELECTS)
+SUMS = (aten.sum.default, aten.sum.dim_IntList)
+REDUCTIONS = (*SUMS, aten.amax.default, aten.logsumexp.default)
 # Each element of the result is an element of the first operand.
 MOVES = (*COPIES, *_REGROUPING, *_TRANSPOSES, aten.slice.Tensor, aten.select.int)
 
@@ -35,6 +38,13 @@ def is_transpose(node: fx.Node, of: fx.Node) -> bool:
     if node.target not in _TRANSPOSES or operand(node) is not of:
         return False
     return node.target is aten.t.default or argument(node, "dims") in ([1, 0], [0, 2, 1])
+
+
+def reduced_dims(node: fx.Node) -> list[int]:
+    """Of one of the `REDUCTIONS`."""
+    rank = example_of(operand(node)).dim()
+    dims = None if node.target is aten.sum.default else argument(node, "dim")
+    return sorted(dim % rank for dim in dims or range(rank)) if rank else []
 
 
 def operand_axes(node: fx.Node, axis: int) -> Axes | None:

@@ -1,7 +1,7 @@
 """Reads and adds nodes of an FX graph, each with the example value that tracing would give it."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -110,6 +110,15 @@ def backward_nodes(graph: fx.Graph) -> set[fx.Node]:
 def equal(a: Any, b: Any) -> bool:
     """Are two sizes equal on every call? Asking adds no guard."""
     return bool(statically_known_true(a == b))
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def same_count(a: fx.Node, b: fx.Node) -> bool:
+    """Have they as many elements?"""
+    return equal(example_of(a).numel(), example_of(b).numel())
 
 
 def usual(size: Any) -> int:

@@ -11,9 +11,9 @@ from torch import fx
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import escaping, example_of
 from torch_accy.joint.axes import RESHAPES, is_transpose
-from torch_accy.joint.edit import Emitter, descendants, equal, is_checkpointed, operand
+from torch_accy.joint.edit import Emitter, descendants, equal, is_checkpointed, operand, same_shape
 from torch_accy.joint.formulas import Formula, Formulas, Unknown
-from torch_accy.joint.grouped_heads import readable, same_shape
+from torch_accy.joint.grouped_heads import readable
 from torch_accy.joint.scores import Scores
 from torch_accy.joint.strides import same_layout
 from torch_accy.target import Target
@@ -78,7 +78,9 @@ def _recognise(scores: Scores, source: fx.Node, output: fx.Node, peak: fx.Node) 
     q, keys, v = operand(source), operand(source, 1), operand(output, 1)
     spread = [node for node in scores.sources if is_transpose(operand(node, 1), v)]
     score, of_weight = sympy.symbols("score of_weight", real=True)
-    formulas = Formulas({**dict.fromkeys(spread[:1], of_weight), source: score})
+    formulas = Formulas(
+        {**dict.fromkeys(spread[:1], of_weight), source: score}, example_of(q).dtype
+    )
     rank = example_of(operand(peak)).dim()
     x = formulas.of(operand(peak), (rank - 2, rank - 1))
     scale, causal = x[0] / score, x[1] == -sympy.oo
@@ -146,11 +148,8 @@ def _replace(found: _Flash) -> None:
     if found.pull is not None and found.gradients:
         place = next(node for node in found.pull.graph.nodes if node in found.gradients)
         emit = Emitter(place)
-        pull, lengths = (
-            readable(emit, by_heads(emit, found.pull)),
-            (emit.size(x, 2) for x in (q, k)),
-        )
-        saved = q, k, v, result, lse, None, None, *lengths
+        pull = readable(emit, by_heads(emit, found.pull))
+        saved = q, k, v, result, lse, None, None, emit.size(q, 2), emit.size(k, 2)
         call = emit(_BACKWARD, pull, *saved, 0.0, found.causal, seed, offset, scale=found.scale)
         for node, number in found.gradients.items():
             x = emit(operator.getitem, call, number)

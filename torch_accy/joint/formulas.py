@@ -12,16 +12,15 @@ from torch import fx
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of, repeated_literal
+from torch_accy.ir.scalars import representable
 from torch_accy.joint.axes import MOVES, operand_axes
-from torch_accy.joint.edit import argument, equal, operand
-from torch_accy.joint.scores import DOT_DTYPES
+from torch_accy.joint.edit import argument, operand, same_count
 
 Formula = tuple[Any, Any]  # up to the diagonal, and beyond it
 Place = tuple[int | None, int | None]  # the axes of the queries and of the keys, where it has them
 
 _QUERY, _APART = sympy.symbols("query apart", integer=True, nonnegative=True)
 _POSITIONS = (_QUERY, _QUERY), (_QUERY - _APART, _QUERY + _APART + 1)
-_DTYPES = (*DOT_DTYPES, torch.bool, torch.int32, torch.int64)
 
 
 class Unknown(Exception):
@@ -53,9 +52,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Formulas:
-    """Roundings aside. Each product in `sources` stands for itself, as a symbol."""
+    """Roundings to `dtype` aside. Each product in `sources` stands for itself, as a symbol."""
 
-    def __init__(self, sources: Mapping[fx.Node, Any]) -> None:
+    def __init__(self, sources: Mapping[fx.Node, Any], dtype: torch.dtype) -> None:
+        self._dtypes = (dtype, torch.float32, torch.bool, torch.int32, torch.int64)
         self._known: dict[tuple[fx.Node, Place], Formula] = {
             (node, (1, 2)): (symbol, symbol) for node, symbol in sources.items()
         }
@@ -72,7 +72,7 @@ class Formulas:
         if isinstance(x, int | float) and not math.isnan(x):
             number = x * sympy.oo if math.isinf(x) else sympy.Rational(x + 0)
             return number, number
-        if not isinstance(x, fx.Node) or getattr(example_of(x), "dtype", None) not in _DTYPES:
+        if not isinstance(x, fx.Node) or getattr(example_of(x), "dtype", None) not in self._dtypes:
             raise Unknown
         if (x, place) not in self._known:
             self._known[x, place] = formula = self._derive(x, place)
@@ -93,16 +93,15 @@ class Formulas:
         elif name == "aten.arange" and 0 in place and not example_of(node).is_floating_point():
             if len(node.args) == 1 or (node.args[0] == 0 and node.args[2:] in ((), (1,))):
                 return _POSITIONS[place.index(0)]
-        elif (filling := _filling(node)) is not None:
-            return self.of(filling, place)
+        elif isinstance(filling := _filling(node), int | float):
+            return self.of(representable(filling, example_of(node).dtype), place)
         elif _keeps_values(node):
             return self._operands(node, place, node.args[:1])[0]
         elif name == "aten.bitwise_not" and example_of(node).dtype == torch.bool:
             kept, hidden = self._operands(node, place, node.args)[0]
             return 1 - kept, 1 - hidden
         elif name in _OPERATIONS:
-            operands = self._operands(node, place, node.args)
-            kept, hidden = map(_OPERATIONS[name], *operands)
+            kept, hidden = map(_OPERATIONS[name], *self._operands(node, place, node.args))
             return kept, hidden
         raise Unknown
 
@@ -131,6 +130,6 @@ def _keeps_values(node: fx.Node) -> bool:
         order = [dim % after.dim() for dim in argument(node, "dims")[:-2]]
         return order == list(range(len(order)))
     if node.target is aten.slice.Tensor:
-        return equal(before.numel(), after.numel())
+        return same_count(node, operand(node))
     floats = before.is_floating_point() and after.is_floating_point()
     return floats or before.dtype in (after.dtype, torch.bool) or after.dtype == torch.bool

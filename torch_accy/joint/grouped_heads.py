@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from torch_accy.aten.builder import resized
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
-from torch_accy.joint import axes
-from torch_accy.joint.edit import Emitter, argument, calls_to, equal, evaluate, operand, results
-from torch_accy.joint.logits import reduced_dims
+from torch_accy.joint import axes, edit
+from torch_accy.joint.edit import Emitter, argument, equal, evaluate, operand, same_shape
 from torch_accy.joint.strides import Restrider
 
 # The memory-efficient op is left out: not every version of it takes grouped heads.
@@ -41,7 +41,7 @@ class _Link(NamedTuple):
 
 def group_heads(graph: fx.Graph) -> None:
     stale: set[fx.Node] = set()
-    for call in calls_to(graph, *_FORWARD, *_BACKWARD):
+    for call in edit.calls_to(graph, *_FORWARD, *_BACKWARD):
         stale.update(_rewrite(call))
     if stale:
         graph.eliminate_dead_code()
@@ -56,11 +56,9 @@ def _rewrite(call: fx.Node) -> list[fx.Node]:
     key, value = (_repetition(operand(call, is_backward + n)) for n in (1, 2))
     if key is None or value is None or not equal(_groups(key), _groups(value)):
         return []
-    gradients = [x for n in (1, 2) for x in results(call, n)] if is_backward else []
+    gradients = [x for n in (1, 2) for x in edit.results(call, n)] if is_backward else []
     sums = {x: link for x in gradients if (link := _summation(x))}
-    if len(sums) < len(gradients) or not all(
-        equal(_groups(x), _groups(key)) for x in sums.values()
-    ):
+    if not all(x in sums and equal(_groups(sums[x]), _groups(key)) for x in gradients):
         return []
 
     for position, link in enumerate((key, value), is_backward + 1):
@@ -89,10 +87,6 @@ def _is_step(node: fx.Node) -> bool:
     return node.target in (*axes.COPIES, aten.permute.default)
 
 
-def same_shape(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    return len(a) == len(b) and all(map(equal, a, b))
-
-
 def _is_split(whole: fx.Node, split: fx.Node, axis: int) -> bool:
     """Have they the same shape, but that this axis of one is two axes of the other?"""
     a, b = example_of(whole).shape, example_of(split).shape
@@ -110,9 +104,7 @@ def _repetition(node: fx.Node) -> _Link | None:
     if expanded.target is not aten.expand.default:
         return None
     shape, grouped = example_of(expanded).shape, operand(expanded)
-    only_repeats = same_shape(
-        example_of(grouped).shape, (*shape[: axis + 1], 1, *shape[axis + 2 :])
-    )
+    only_repeats = same_shape(example_of(grouped).shape, resized(shape, axis + 1, 1))
     return _Link(grouped, axis, steps[::-1]) if only_repeats else None
 
 
@@ -129,7 +121,7 @@ def _summation(node: fx.Node) -> _Link | None:
         if user.target in axes.RESHAPES and _is_split(node, user, axis) and len(user.users) == 1:
             (total,) = user.users
             is_sum = total.target is aten.sum.dim_IntList and not total.kwargs
-            if is_sum and reduced_dims(total) == [axis + 1] and argument(total, "keepdim"):
+            if is_sum and axes.reduced_dims(total) == [axis + 1] and argument(total, "keepdim"):
                 return _Link(total, axis, steps)
         break
     return None

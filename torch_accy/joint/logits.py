@@ -15,21 +15,11 @@ from torch import fx
 
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
-from torch_accy.joint import axes
-from torch_accy.joint.edit import (
-    Emitter,
-    argument,
-    calls_to,
-    is_kept,
-    never_recompute,
-    never_save,
-    operand,
-    usual_bytes,
-)
+from torch_accy.ir.dtypes import rounds_beyond
+from torch_accy.joint import axes, edit
+from torch_accy.joint.edit import Emitter, argument, calls_to, operand, usual_bytes
 
-PRODUCTS = (aten.mm.default, aten.addmm.default)
-SUMS = (aten.sum.default, aten.sum.dim_IntList)
-_REDUCTIONS = (*SUMS, aten.amax.default, aten.logsumexp.default)
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _SIZES = (aten.sym_size.int, aten.sym_numel.default)
 _MARK = "accy_logits"  # in a product's `meta`, which the partitioner hands on
 
@@ -55,7 +45,7 @@ def whole_logits_bytes(graph: fx.Graph) -> int:
 def mark_logits(graph: fx.Graph, *, chunk: bool) -> None:
     for product in _candidates(graph):
         head = find_head(product)
-        if head is None or any(map(is_kept, head.body)):
+        if head is None or any(map(edit.is_kept, head.body)):
             continue
         product.meta[_MARK] = "sliced" if chunk else "whole"
         if chunk:
@@ -82,27 +72,21 @@ def find_head(product: fx.Node) -> Head | None:
     return head
 
 
-def reduced_dims(node: fx.Node) -> list[int]:
-    rank = example_of(operand(node)).dim()
-    dims = None if node.target is aten.sum.default else argument(node, "dim")
-    return sorted(dim % rank for dim in dims or range(rank)) if rank else []
-
-
 def _is_exit(node: fx.Node, body: axes.Axes) -> bool:
     x, *others = (x for x in node.all_input_nodes if x in body)
     if others or node.args.count(x) != 1 or not example_of(x).is_floating_point():
         return False
     if node.target is aten.gather.default:
         return bool(argument(node, "dim") % example_of(x).dim() == body[x])
-    return node.target in (*_REDUCTIONS, aten.mm.default)
+    return node.target in (*axes.REDUCTIONS, aten.mm.default)
 
 
 def _candidates(graph: fx.Graph) -> list[fx.Node]:
     """The products whose columns a log-softmax or a log-sum-exp runs over."""
-    scores = [(operand(x), reduced_dims(x)) for x in calls_to(graph, aten.logsumexp.default)]
+    scores = [(operand(x), axes.reduced_dims(x)) for x in calls_to(graph, aten.logsumexp.default)]
     scores += [found for node in graph.nodes if (found := _log_softmax_of(node))]
     reached = (pair for x, dims in scores if len(dims) == 1 for pair in axes.upstream(x, dims[0]))
-    products = dict.fromkeys(x for x, axis in reached if x.target in PRODUCTS and axis == 1)
+    products = dict.fromkeys(x for x, axis in reached if x.target in _PRODUCTS and axis == 1)
     return [x for x in products if _has_known_width(x)]
 
 
@@ -123,7 +107,7 @@ def _log_softmax_of(node: fx.Node) -> tuple[fx.Node, list[int]] | None:
     terms, *over = made_by(made_by(log, aten.log.default)[0], aten.sum.dim_IntList)
     if x is None or made_by(terms, aten.exp.default) != (shifted,) or over[1:] != [True]:
         return None
-    return (x, reduced_dims(peak)) if made_by(peak, aten.amax.default) == (x, *over) else None
+    return (x, axes.reduced_dims(peak)) if made_by(peak, aten.amax.default) == (x, *over) else None
 
 
 def _ready(head: Head) -> None:
@@ -135,8 +119,8 @@ def _ready(head: Head) -> None:
             _use_log_sum_exp(node, *found, head)
     head.product.graph.eliminate_dead_code()
     if readied := find_head(head.product):
-        never_save(*readied.body)
-        never_recompute(*readied.exits)
+        edit.never_save(*readied.body)
+        edit.never_recompute(*readied.exits)
 
 
 def _detach(onlooker: fx.Node, head: Head) -> None:
@@ -185,17 +169,23 @@ def _shape(emit: Emitter, node: fx.Node, head: Head) -> list[int | fx.Node]:
 
 def _linear_path(start: fx.Node, end: fx.Node, body: axes.Axes) -> list[fx.Node]:
     """The ops after `start` up to `end`, if each is linear in the one before."""
-    if end.target not in (*SUMS, aten.gather.default) or end.kwargs.get("dtype"):
+    if end.target not in (*axes.SUMS, aten.gather.default) or end.kwargs.get("dtype"):
         return []
     path, node = [end], operand(end)
     while node is not start:
         inner = [x for x in node.args if isinstance(x, fx.Node) and x in body]
         is_linear = node.target in (*axes.MOVES, aten.mul.Tensor, aten.neg.default)
-        if len(inner) != 1 or not is_linear or not example_of(node).is_floating_point():
+        if len(inner) != 1 or not is_linear or _rounds(node, inner[0]):
             return []
         path.append(node)
         node = inner[0]
     return path[::-1]
+
+
+def _rounds(node: fx.Node, x: fx.Node) -> bool:
+    """Is it a cast that the user wrote, and that loses digits of `x`?"""
+    is_written = node.meta.get("original_aten") is not aten._log_softmax.default
+    return is_written and rounds_beyond(example_of(node).dtype, example_of(x).dtype)
 
 
 def _follow(emit: Emitter, start: fx.Node, path: list[fx.Node], x: fx.Node) -> fx.Node:

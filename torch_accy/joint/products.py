@@ -7,16 +7,9 @@ from torch_accy.aten.products import MATMUL, uses_tf32
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.aten.traced import example_of, obstacle
 from torch_accy.ir.sizes import ceil_div
+from torch_accy.joint import edit
 from torch_accy.joint.axes import MOVES, is_pointwise
-from torch_accy.joint.edit import (
-    Emitter,
-    backward_nodes,
-    calls_to,
-    equal,
-    operand,
-    usual,
-    usual_bytes,
-)
+from torch_accy.joint.edit import Emitter, equal, operand, usual, usual_bytes
 from torch_accy.target import LAUNCH_SECONDS, TENSOR_CORE_ARCH, Target
 
 _OF_CUBLAS = 0.85  # the share of its speed that a Triton product is taken to reach
@@ -30,15 +23,13 @@ _VIEWS = (*MOVES, aten.expand.default)
 def fuse_products(graph: fx.Graph, device: torch.device, target: Target) -> None:
     if target.interpreter:
         return
-    trains = bool(backward_nodes(graph))
-    for node in calls_to(graph, aten.mm.default, aten.bmm.default, aten.addmm.default):
+    trains = bool(edit.backward_nodes(graph))
+    for node in edit.calls_to(graph, aten.mm.default, aten.bmm.default, aten.addmm.default):
         result = example_of(node)
         if node.kwargs or obstacle(result, device) or not result.is_floating_point():
             continue
         a, b = operand(node, -2), operand(node, -1)
-        if role := _role(
-            node, a, b, has_epilogue=not trains and _has_epilogue(node), target=target
-        ):
+        if role := _role(node, a, b, target, has_epilogue=not trains and _has_epilogue(node)):
             emit = Emitter(node)
             new = emit(MATMUL, a, b, role)
             if node.target is aten.addmm.default:
@@ -47,7 +38,7 @@ def fuse_products(graph: fx.Graph, device: torch.device, target: Target) -> None
             graph.erase_node(node)
 
 
-def _role(node: fx.Node, a: fx.Node, b: fx.Node, *, has_epilogue: bool, target: Target) -> str:
+def _role(node: fx.Node, a: fx.Node, b: fx.Node, target: Target, *, has_epilogue: bool) -> str:
     left, right, result = map(example_of, (a, b, node))
     rows, depth, columns = map(usual, (*left.shape[-2:], right.shape[-1]))
     widened = sum(usual_bytes(example_of(x)) for x in (a, b) if _is_widened(x))

@@ -10,16 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of, obstacle
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.joint.edit import (
-    Emitter,
-    argument,
-    calls_to,
-    is_checkpointed,
-    is_kept,
-    never_save,
-    operand,
-    results,
-)
+from torch_accy.joint import edit
+from torch_accy.joint.edit import Emitter, argument, is_checkpointed, never_save, operand
 from torch_accy.joint.strides import order_of, same_layout
 
 # Each takes the pooled tensor second, for its shape alone. With the rank of what a position spans.
@@ -43,9 +35,8 @@ _BATCH_NORMS = (
 
 def save_less(graph: fx.Graph, device: torch.device) -> None:
     def in_kernels(*targets: object) -> list[fx.Node]:
-        return [
-            x for x in calls_to(graph, *targets) if not obstacle(example_of(operand(x)), device)
-        ]
+        calls = edit.calls_to(graph, *targets)
+        return [x for x in calls if not obstacle(example_of(operand(x)), device)]
 
     for node in in_kernels(*_MAX_POOLS):
         _narrow_positions(node)
@@ -84,10 +75,10 @@ def _keep_only_the_shape(pool: fx.Node) -> None:
 def _open_batch_norm(norm: fx.Node) -> fx.Node | None:
     """Spells its result as elementwise ops on its statistics. Backward reads the norm's input
     anyway, so the cut can then recompute the result and what follows it for no bytes."""
-    x, old = operand(norm), results(norm, 0)
+    x, old = operand(norm), edit.results(norm, 0)
     like, wide = example_of(x), computed_as(example_of(x).dtype)
     is_exact = argument(norm, "training") and example_of(norm)[1].dtype == wide
-    if not is_exact or len(old) != 1 or is_kept(norm):
+    if not is_exact or len(old) != 1 or edit.is_kept(norm):
         return None
     emit = Emitter(norm.next, norm)
 

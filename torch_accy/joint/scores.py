@@ -13,22 +13,14 @@ from torch import Tensor, fx
 
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
-from torch_accy.joint.axes import is_pointwise, operand_axes, result_axis
-from torch_accy.joint.edit import argument, equal, operand, usual
+from torch_accy.joint.axes import PARTS, REDUCTIONS, SUMS, operand_axes, reduced_dims, result_axis
+from torch_accy.joint.edit import equal, operand, same_count, usual
 
-PRODUCTS = (aten.mm.default, aten.bmm.default)
-_SUMS = (aten.sum.dim_IntList, aten.sum.default)
-_ALONG_KEYS = (aten.amax.default, aten.logsumexp.default)
-DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-LARGEST_HEAD = 256
+_PRODUCTS = (aten.mm.default, aten.bmm.default)
+_DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LARGEST_HEAD = 256
 _ALIKE = (aten.native_dropout.default, aten.native_dropout_backward.default, operator.getitem)
 _SHAPE_ONLY = (aten.sym_size.int, aten._assert_tensor_metadata.default)
-_PARTS = (
-    aten.slice.Tensor,
-    aten.slice_scatter.default,
-    aten.select.int,
-    aten.select_scatter.default,
-)
 
 Pair = tuple[int | None, int]  # the axes of the queries, if there are several, and of the keys
 
@@ -54,8 +46,8 @@ def find_scores(peak: fx.Node, backward: set[fx.Node]) -> Scores | None:
     Their gradient may be needed whole, for a bias that is.
     """
     x = operand(peak)
-    shape, dims = example_of(x).shape, argument(peak, "dim")
-    if len(shape) < 2 or [dim % len(shape) for dim in dims] != [len(shape) - 1]:
+    shape = example_of(x).shape
+    if len(shape) < 2 or reduced_dims(peak) != [len(shape) - 1]:
         return None
     if equal(shape[-1], 1) or not usual(example_of(x).numel()):
         return None
@@ -75,10 +67,10 @@ def find_scores(peak: fx.Node, backward: set[fx.Node]) -> Scores | None:
 
 def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
     """Takes in one user of scores. False if it needs them whole."""
-    if user.target in (*_SUMS, *_ALONG_KEYS):
+    if user.target in REDUCTIONS:
         scores.reductions.append(user)
-        return user.target in _SUMS or _reduces_keys(user, scores.axes[node])
-    if user.target in PRODUCTS:
+        return user.target in SUMS or reduced_dims(user) == [scores.axes[node][1]]
+    if user.target in _PRODUCTS:
         side = user.args.index(node)
         other, rank = operand(user, 1 - side), example_of(user).dim()
         queries, keys = scores.axes[node]
@@ -91,7 +83,7 @@ def _follow(scores: Scores, node: fx.Node, user: fx.Node) -> bool:
         scores.axes[user] = scores.axes[node]
         _reach_back(scores, operand(user), scores.axes[node], set())  # `node` may be the mask
         return True
-    if user.target in _PARTS and not equal(example_of(user).numel(), example_of(node).numel()):
+    if user.target in PARTS and not same_count(user, node):
         return False
     before = scores.axes[node]
     rows, columns = (x if x is None else result_axis(user, {node: x}) for x in before)
@@ -105,13 +97,13 @@ def _reach_back(scores: Scores, node: fx.Node, axes: Pair, others: set[fx.Node])
     """Takes in the node, and what it is made of, as far as those come from a product."""
     if node in scores.axes or node in others:
         return node in scores.axes
-    if node.target in PRODUCTS:
+    if node.target in _PRODUCTS:
         rank, a = example_of(node).dim(), example_of(operand(node))
         in_place = axes in ((rank - 2, rank - 1), (rank - 1, rank - 2), (None, rank - 1))
         if found := in_place and _is_head(a.shape[-1], a):
             scores.sources.append(node)
     else:
-        found = sum(_reach_back(scores, *x, others) for x in whole_operands(node, axes)) > 0
+        found = sum(_reach_back(scores, *x, others) for x in _whole_operands(node, axes)) > 0
     if found:
         scores.axes[node] = axes
     else:
@@ -119,25 +111,19 @@ def _reach_back(scores: Scores, node: fx.Node, axes: Pair, others: set[fx.Node])
     return found
 
 
-def whole_operands(node: fx.Node, axes: Pair) -> Iterator[tuple[fx.Node, Pair]]:
+def _whole_operands(node: fx.Node, axes: Pair) -> Iterator[tuple[fx.Node, Pair]]:
     """The operands that vary along both axes, if the node treats all pairs alike and apart."""
     if node.target in _ALIKE:
         yield operand(node), axes
     elif node.op == "call_function":
         queries = {} if axes[0] is None else operand_axes(node, axes[0]) or {}
         for x, keys in (operand_axes(node, axes[1]) or {}).items():
-            keeps_all = is_pointwise(node) or node.target not in _PARTS
-            if (keeps_all or equal(example_of(x).numel(), example_of(node).numel())) and (
-                axes[0] is None or x in queries
-            ):
+            keeps_all = node.target not in PARTS or same_count(x, node)
+            if keeps_all and (axes[0] is None or x in queries):
                 yield x, (queries.get(x), keys)
-
-
-def _reduces_keys(node: fx.Node, axes: Pair) -> bool:
-    return [dim % example_of(operand(node)).dim() for dim in argument(node, "dim")] == [axes[1]]
 
 
 def _is_head(size: int, x: Tensor) -> bool:
     """A symbolic head gets one guard, which all heads of up to that size pass."""
-    fits = 1 < usual(size) <= LARGEST_HEAD and bool(size <= LARGEST_HEAD)
-    return x.dtype in DOT_DTYPES and fits
+    fits = 1 < usual(size) <= _LARGEST_HEAD and bool(size <= _LARGEST_HEAD)
+    return x.dtype in _DOT_DTYPES and fits

@@ -5,6 +5,7 @@ with `out=`. A call that mutates is a barrier, so the slices stay in order, one 
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch import fx
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
 from torch_accy.ir.dtypes import computed_as
+from torch_accy.ir.sizes import ceil_div
 from torch_accy.joint import axes
 from torch_accy.joint.edit import Emitter, argument, descendants, operand
-from torch_accy.joint.logits import SUMS, Head, find_head, marked_products, reduced_dims
+from torch_accy.joint.logits import Head, find_head, marked_products
 
 _SLICES = 16
 _ALIGNMENT = 128  # classes; tensor cores take whole tiles of aligned rows
@@ -33,10 +35,11 @@ def slice_logits(graph: fx.Graph) -> None:
 
 
 def _bounds(classes: int) -> list[tuple[int, int]]:
-    width = -(-classes // _SLICES)
+    """No slice has just one class, which a `squeeze` would take for an axis to remove."""
+    width = max(ceil_div(classes, _SLICES), 2)
     unit = min(_ALIGNMENT, 1 << width.bit_length() - 1)
-    width = -(-width // unit) * unit
-    return [(start, min(start + width, classes)) for start in range(0, classes, width)]
+    width = ceil_div(width, unit) * unit
+    return list(itertools.pairwise([*range(0, classes - 1, width), classes]))
 
 
 def _make_pass(head: Head, exits: list[fx.Node]) -> None:
@@ -135,8 +138,8 @@ class _Exit:
         """Each of these reductions gives the same when it is applied again to partial results."""
         node, emit = self._node, self._emit
         x = emit.cast(piece.of(self._source, self._axis), computed_as(self._dtype))
-        op = aten.sum.dim_IntList if node.target in SUMS else node.target
-        self._pieces.append(emit(op, x, reduced_dims(node), True))
+        op = aten.sum.dim_IntList if node.target in axes.SUMS else node.target
+        self._pieces.append(emit(op, x, axes.reduced_dims(node), True))
 
     def _gather(self, piece: _Slice) -> None:
         """The last slice that starts at or before an index has its value."""
@@ -163,9 +166,8 @@ class _Exit:
     def _add_product(self, piece: _Slice) -> None:
         emit = self._emit
         other = piece.cut(emit, operand(self._node, 1 - self._side), self._side)
-        part = emit.cast(
-            emit(aten.mm.default, *self._factors(piece, other)), computed_as(self._dtype)
-        )
+        part = emit(aten.mm.default, *self._factors(piece, other))
+        part = emit.cast(part, computed_as(self._dtype))
         self._total = part if self._total is None else emit(aten.add.Tensor, self._total, part)
 
     def _write_product(self, piece: _Slice) -> None:
@@ -173,6 +175,5 @@ class _Exit:
         if self._total is None:
             shape = [self._classes, emit.size(other, 1 - self._side)]
             self._total = _empty(emit, self._node, shape[::-1] if self._side else shape)
-        emit(
-            aten.mm.out, *self._factors(piece, other), out=piece.cut(emit, self._total, self._axis)
-        )
+        factors = self._factors(piece, other)
+        emit(aten.mm.out, *factors, out=piece.cut(emit, self._total, self._axis))

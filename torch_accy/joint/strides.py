@@ -14,7 +14,7 @@ from torch_accy.aten.traced import example_of
 from torch_accy.joint.axes import RESHAPES
 from torch_accy.joint.edit import Emitter, equal, evaluate, operand, usual
 
-_BY_ADDRESS = (aten.as_strided.default, aten.as_strided_scatter.default)
+_BY_ADDRESS = (aten._reshape_alias.default, aten.view.dtype)  # though they have rules
 _BLIND = (operator.getitem, aten.sym_size.int, aten.sym_numel.default)
 
 

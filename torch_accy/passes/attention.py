@@ -8,6 +8,7 @@ import torch
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
+from torch_accy.ir.dtypes import rounds_beyond
 from torch_accy.ir.graph import Graph, Node, Type, Value
 from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, unrounded
 from torch_accy.passes.rewrite import rewrite
@@ -24,7 +25,7 @@ def attend(graph: Graph) -> Graph:
 
 def _online(graph: Graph) -> Graph:
     """A softmax and the product that follows it become one `Attend`."""
-    statistics: dict[Value, Value] = {}
+    attends: dict[Node, Node] = {}  # by the softmax
 
     def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
         if not isinstance(node.op, ops.Contract) or not (found := _softmax_in(operands[0])):
@@ -32,22 +33,21 @@ def _online(graph: Graph) -> Graph:
         (softmax, factors), (weights, values) = found, operands
         scale = g.constant(1, torch.float32, weights.shape)
         for op, factor in factors:
-            factor = g.convert(g.reshape(factor, weights.shape), torch.float32, soft=True)
+            soft = factor.dtype == weights.dtype
+            factor = g.convert(g.reshape(factor, weights.shape), torch.float32, soft=soft)
             scale = factor if op == ew.MUL and number(scale) == 1 else g.apply(op, scale, factor)
-        scores, row = (
-            g.reshape(softmax.operands[0], weights.shape),
-            Type(scale.dtype, weights.shape[:2]),
-        )
-        attended = g.add_node(ops.Attend(), (scores, scale, values), [node.result.type, row, row])
-        statistics.update(zip(softmax.results, attended.results[1:], strict=True))
-        return attended.results[:1]
+        scores = g.reshape(softmax.operands[0], weights.shape)
+        row = Type(scale.dtype, weights.shape[:2])
+        types = [node.result.type, row, row]
+        attends[softmax] = g.add_node(ops.Attend(), (scores, scale, values), types)
+        return attends[softmax].results[:1]
 
-    return _redirected(rewrite(graph, rule), statistics)
+    return _redirected(rewrite(graph, rule), attends)
 
 
 def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
     """If `weights` is a softmax along its last axis times other factors: its node and those."""
-    factors = list(_factors(weights, ew.MUL))
+    factors = list(_factors(weights, weights.dtype))
     for term in factors:
         shifted = operands_of(ew.EXP, term[1]) if term[0] == ew.MUL else ()
         if not shifted or not (difference := operands_of(ew.SUB, shifted[0])):
@@ -65,17 +65,19 @@ def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
     return None
 
 
-def _factors(x: Value, op: ew.Elementwise) -> Iterator[Factor]:
-    node = x.node
-    between_floats = isinstance(node.op, ops.Convert) and node.operands[0].dtype.is_floating_point
-    if op == ew.MUL and (between_floats or isinstance(node.op, ops.Reshape)):
-        yield from _factors(node.operands[0], op)
-    elif op == ew.MUL and node.op in (ew.MUL, ew.DIV):
-        assert isinstance(node.op, ew.Elementwise)
-        yield from _factors(node.operands[0], op)
-        yield from _factors(node.operands[1], node.op)
+def _factors(x: Value, dtype: torch.dtype) -> Iterator[Factor]:
+    """`Attend` rounds the weights to `dtype` alone, so a coarser cast ends the search."""
+    op, operands = x.node.op, x.node.operands
+    if rounds_beyond(x.dtype, dtype):
+        yield ew.MUL, x
+    elif isinstance(op, ops.Convert | ops.Reshape) or op == ew.MUL:
+        for operand in operands:
+            yield from _factors(operand, dtype)
+    elif op == ew.DIV:
+        yield from _factors(operands[0], dtype)
+        yield ew.DIV, operands[1]
     else:
-        yield op, x
+        yield ew.MUL, x
 
 
 def _divisor(factor: Factor, x: Value) -> Node | None:
@@ -100,13 +102,14 @@ def _statistic(
     return node if unrounded(node.operands[0]) is x and dims == long_dims(x, without=last) else None
 
 
-def _redirected(graph: Graph, new: dict[Value, Value]) -> Graph:
-    """Users of the old statistics wait for the new ones, unless a call would have to wait."""
+def _redirected(graph: Graph, attends: dict[Node, Node]) -> Graph:
+    """A softmax's other users wait for the statistics of its `Attend`, unless a call would."""
     waiting: list[Node] = []
     order: dict[Node, None] = {}
 
     def is_ready(node: Node) -> bool:
-        return all(new.get(x, x).node in order for x in node.operands)
+        is_early = node in attends and attends[node] not in order
+        return not is_early and all(x.node in order for x in node.operands)
 
     for node in graph.nodes:
         if not is_ready(node):
@@ -120,25 +123,18 @@ def _redirected(graph: Graph, new: dict[Value, Value]) -> Graph:
                 if is_ready(other):
                     order[other] = None
             waiting = [other for other in waiting if other not in order]
-    if waiting or not new:
+    if waiting or not attends:
         return graph
+    made: dict[Node, Node] = {}
 
-    g, made = Builder(), dict[Value, Value]()
-    for node in order:
-        g.origin = node.origin
-        operands = [
-            g.reshape(made[new[x]], x.shape) if x in new else made[x] for x in node.operands
-        ]
-        name = node.results[0].name if node.results else ""
-        results = g.add_node(node.op, operands, [x.type for x in node.results], name).results
-        made.update(zip(node.results, results, strict=True))
-    inputs, outputs = (
-        tuple(made[x] if isinstance(x, Value) else x for x in xs)
-        for xs in (graph.inputs, graph.outputs)
-    )
-    return rewrite(
-        replace(graph, inputs=inputs, nodes=tuple(g.nodes), outputs=outputs), lambda *_: None
-    )
+    def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
+        if node in attends:
+            return [g.reshape(x, node.results[0].shape) for x in made[attends[node]].results[1:]]
+        if isinstance(node.op, ops.Attend):
+            made[node] = g.add_node(node.op, operands, [x.type for x in node.results])
+        return None
+
+    return rewrite(replace(graph, nodes=tuple(order)), rule)
 
 
 def _sums_of_scores(graph: Graph) -> Graph:
@@ -148,24 +144,20 @@ def _sums_of_scores(graph: Graph) -> Graph:
     across: dict[Value, tuple[Value, list[int]]] = {}  # a sum's terms, and the axes that it keeps
 
     def rule(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-        op, x = node.op, operands[0] if operands else None
+        op = node.op
         if isinstance(op, ops.Reduce) and op.kind == "sum" and node.operands[0] in scores:
-            assert x is not None
+            (x,) = operands
             if along := [axis for axis in scores[node.operands[0]] if axis in op.axes]:
                 rest = [axis - (axis > along[-1]) for axis in op.axes if axis != along[-1]]
                 first = g.reduce("sum", x, along[-1:])
                 return [g.reduce("sum", first, rest) if rest else first]
-            if in_any_order:
+            if in_any_order and x.dtype in ops.atomic_dtypes("sum"):
                 kept = [axis for axis in range(x.rank) if axis not in op.axes]
-                shape = node.result.shape
-                total = g.scatter(
-                    g.constant(0, x.dtype, shape), [g.iota(x.shape, d) for d in kept], x, "sum"
-                )
+                zeros = g.constant(0, x.dtype, node.result.shape)
+                total = g.scatter(zeros, [g.iota(x.shape, axis) for axis in kept], x, "sum")
                 across[total] = x, kept
                 return [total]
-        if op == ops.Scatter("sum"):
-            return _term_by_term(g, operands, across)
-        return None
+        return _term_by_term(g, operands, across) if op == ops.Scatter("sum") else None
 
     return rewrite(graph, rule)
 
