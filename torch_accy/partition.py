@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from torch_accy import torch_private
 from torch_accy.joint.attention import fuse_attention
 from torch_accy.joint.channels_last import use_channels_last
-from torch_accy.joint.dropout import redraw_masks
+from torch_accy.joint.dropout import describe_repeated_draws, keep_draws, redraw_masks
 from torch_accy.joint.grouped_heads import group_heads
 from torch_accy.joint.logits import mark_logits
 from torch_accy.joint.products import fuse_products
@@ -25,6 +25,7 @@ def partition(
     _rewrite(joint, device, target, options)
     redraw_masks(joint.graph, device, target)
     save_less(joint.graph, device)
+    keep_draws(joint.graph)
     forward, backward = torch_private.min_cut(joint, inputs, **settings)
     return _finish(forward), _finish(backward)
 
@@ -47,6 +48,7 @@ def _rewrite(gm: GraphModule, device: torch.device, target: Target, options: Opt
 
 
 def _finish(gm: GraphModule) -> GraphModule:
+    describe_repeated_draws(gm.graph)
     slice_logits(gm.graph)
     gm.recompile()
     return gm

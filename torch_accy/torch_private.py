@@ -162,6 +162,12 @@ def min_cut(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
     return min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
+def memory_budget() -> float:
+    from torch._functorch import config
+
+    return float(config.activation_memory_budget)
+
+
 def source_of(placeholder: torch.fx.Node) -> str:
     """Such as `L['self']._parameters['weight']`, for an input of Dynamo's graph."""
     return str(getattr(getattr(placeholder, "_dynamo_source", None), "name", ""))
