@@ -11,10 +11,12 @@ from torch.fx import GraphModule, Node
 from torch_accy import torch_private
 from torch_accy.aten.decompositions import decompositions
 from torch_accy.failures import Stages
+from torch_accy.flex import expand_flex_attention
 from torch_accy.options import Options
 from torch_accy.partition import partition, prepare_inference
+from torch_accy.regions import compile_regions
 
-Role = Literal["forward", "backward", "inference"]
+Role = Literal["forward", "backward", "inference", "body"]
 Compiler = Callable[[GraphModule, Role, Sequence[str]], Callable[[list[Any]], Any]]
 """Returns a function of one list. It empties the list, to free each input after its last use."""
 Finish = Callable[[Any, GraphModule, Role, Sequence[str]], Any]
@@ -37,6 +39,16 @@ def differentiate(
     """
     arguments = list(map(_users_name, gm.graph.find_nodes(op="placeholder")))
     mutated: list[bool] | None = None
+    if options.numerics != "eager":
+        expand_flex_attention(gm)
+
+    def compile_graph(
+        graph: GraphModule, is_partitioned: bool, role: Role = "body", names: Sequence[str] = ()
+    ) -> Any:
+        if not is_partitioned:
+            with Stages(graph, device, options)("rewrite", "rewrite()"):
+                prepare_inference(graph, device, options)
+        return compiler(compile_regions(graph, compile_graph), role, names)
 
     def compile_as(role: Role, graph: GraphModule, examples: object) -> Any:
         nonlocal mutated
@@ -44,11 +56,10 @@ def differentiate(
             torch_private.decline_donated_buffers()
         else:
             mutated = torch_private.mutated_arguments()
-        if role == "inference":
-            with Stages(graph, device, options)("rewrite", "rewrite()"):
-                graph = prepare_inference(graph, device, options)
         names = [_name(node, role, arguments) for node in graph.graph.find_nodes(op="placeholder")]
-        run: Any = finish(compiler(graph, role, names), graph, role, names)
+        run: Any = finish(
+            compile_graph(graph, role != "inference", role, names), graph, role, names
+        )
         run._boxed_call = True
         return run
 

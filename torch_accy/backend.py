@@ -73,8 +73,8 @@ class _Compiler:
         program = pipeline.load(
             with_checks(plan) if self.options.check else plan,
             self.executor,
-            # Dynamo guards the strides of what forward takes. Saved-tensor hooks come after that.
-            trusts_inputs=role != "backward",
+            # Dynamo guards only what forward takes: not saved-tensor hooks, nor a loop's slices.
+            trusts_inputs=role in ("forward", "inference"),
             stage=Stages(graph, self.device, self.options),
             key=uuid.uuid4().hex if self.cached else None,
         )

@@ -29,8 +29,9 @@ def capture_of(
         static = torch_private.static_inputs()
     written = {x for node in gm.graph.nodes for x in _written_by(node)}
     mutated = [at for at, node in enumerate(inputs) if node in written]
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
     reasons = [
-        *filter(None, (_obstacle(node, device) for node in gm.graph.nodes)),
+        *filter(None, (_obstacle(node, device) for graph in graphs for node in graph.nodes)),
         *(
             f"the input {names[at]!r} is mutated and its address may change; "
             "mark it with torch._dynamo.mark_static_address"

@@ -14,6 +14,7 @@ from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
 from torch_accy.aten.origins import op_name, origin_of
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
 from torch_accy.aten.storage import Buffer, Storage, Tracked
+from torch_accy.aten.wrappers import Wrappers
 from torch_accy.errors import UnsupportedOperation, WorkExhausted
 from torch_accy.ir import ops
 from torch_accy.ir.dtypes import short_name
@@ -54,6 +55,7 @@ class _Importer:
         self.host = HostScalars(self.g)
         self.storage = Storage(self.g)
         self.escaping = traced.escaping(gm.graph)
+        self.wrappers = Wrappers(gm.graph, self.escaping)
         # What each node gave: a tracked tensor, a host scalar, another object, or a list of these.
         self.env: dict[fx.Node, Any] = {}
         self.items: dict[Value, Value] = {}  # 0-d CPU tensors, as kernels see them
@@ -65,7 +67,7 @@ class _Importer:
         for node in nodes:
             if node.op == "get_attr":
                 self.env[node] = self._captured(traced.attribute(node))
-            elif node.op == "call_function":
+            elif node.op == "call_function" and node not in self.wrappers.copies_back:
                 self.g.origin = origin_of(node, self.g.origin)
                 self._afford(node)
                 self.env[node] = self._apply(node)
@@ -169,8 +171,10 @@ class _Importer:
 
     def _apply(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
-        if target is operator.getitem and isinstance(whole := self._resolved(node.args[0]), list):
-            return whole[node.args[1]]  # type: ignore[index]
+        if target is operator.getitem:
+            whole, key = self._resolved(node.args)
+            if isinstance(whole, (list, dict)):
+                return whole[key]
         if isinstance(example, SCALARS):
             if traced.reads_data(node):
                 return self._call(node, self._kind(node))
@@ -250,7 +254,7 @@ class _Importer:
                 return self.storage.alias(x, type_, offset, source.buffer)
         if calls.is_view(node.target) or op_name(node.target) in _UNINITIALISED:
             memory = self._call(node, "host").value  # dropped again if only kernels read it
-        escapes = node in self.escaping
+        escapes = node in self.escaping or node in self.wrappers.mutated
         return self.storage.allocate(x, type_, offset, escapes=escapes, memory=memory)
 
     def _as_strided(self, node: fx.Node) -> Tracked:
@@ -314,7 +318,7 @@ class _Importer:
             path: x for path, x in traced.with_paths(example) if traced.is_used(node, path, x)
         }
         call = ops.Call(
-            target,
+            self.wrappers.target(node),
             op_name(target),
             kind,
             args,
@@ -334,6 +338,8 @@ class _Importer:
         def rebuilt(x: Any, path: Path) -> Any:
             if isinstance(x, (list, tuple)):
                 return [rebuilt(item, (*path, i)) for i, item in enumerate(x)]
+            if isinstance(x, dict):
+                return {key: rebuilt(item, (*path, key)) for key, item in x.items()}
             return held.get(path, x if isinstance(x, SCALARS) else None)
 
         return rebuilt(example, ())

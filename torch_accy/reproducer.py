@@ -34,6 +34,7 @@ _LONGEST_CONSTANT = 64
 
 
 def script(gm: fx.GraphModule, device: torch.device, options: Options, replay: str) -> str:
+    gm = gm.meta.get("uncompiled", gm)  # with its bodies as graphs
     examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
     lines = [
         _HEADER.format(version=torch.__version__, device=device, options=options),

@@ -200,7 +200,7 @@ def test_higher_order_ops_run_as_calls():
     signs = (1, -1)
     examples = (((sign * torch.rand(3)).requires_grad_(), torch.rand(3)) for sign in signs)
     forward, _ = compiled_like_eager(fn, *examples, strict=False)
-    assert calls(forward) == [("library", "auto_functionalized_v2"), ("fallback", "cond")]
+    assert calls(forward) == [("library", "auto_functionalized_v2"), ("library", "cond")]
 
 
 def test_checkpointed_dropout_draws_the_same_mask_again():

@@ -9,7 +9,7 @@ import torch
 from torch_accy.aten.origins import op_name
 from torch_accy.torch_private import OpOverload, schema_of
 
-Effect = Literal["none", "ordered", "barrier"]
+Effect = Literal["none", "ordered", "wait", "barrier"]
 
 
 def _names(*patterns: str) -> re.Pattern[str]:
@@ -32,9 +32,15 @@ _LIBRARY = _names(
     "linalg_* _linalg_* cholesky* triangular_solve lu_unpack geqrf ormqr _fft_*",
     # Wrappers around the user's own ops and kernels
     "auto_functionalized* triton_kernel_wrapper_* with_effects",
+    # A draw in a checkpointed region, which ATen's generator repeats
+    "run_and_save_rng_state *run_with_rng_state",
 )
+# These call graphs that are compiled by themselves.
+REGIONS = _names("cond while_loop* scan map_impl invoke_subgraph")
 _ASSERTIONS = _names("_assert_* _functional_assert_* sym_constrain_range* _linalg_check_errors")
-_HOST = _names("_local_scalar_dense _print _make_token _sink_tokens set_ resize_storage_bytes_")
+_HOST = _names(
+    "_local_scalar_dense _print _make_token _sink_tokens set_ resize_storage_bytes_ invoke_subgraph"
+)
 # These ops return views, though their schemas do not say so.
 _UNMARKED_VIEWS = _names("_unsafe_view unsafe_split* lift")
 _BUILT_IN = ("aten", "prims")
@@ -45,7 +51,7 @@ def kind_of(target: object) -> Literal["library", "fallback", "host"]:
     if _HOST.fullmatch(name) or is_view(target):
         return "host"
     foreign = isinstance(target, OpOverload) and target.namespace not in _BUILT_IN
-    if foreign or _LIBRARY.fullmatch(name):
+    if foreign or _LIBRARY.fullmatch(name) or REGIONS.fullmatch(name):
         return "library"
     return "host" if _ASSERTIONS.fullmatch(name) else "fallback"
 
@@ -58,6 +64,8 @@ def effect_of(target: object) -> Effect:
     schema = schema_of(target)
     if schema.is_mutable:
         return "barrier"
+    if op_name(target).endswith(".wait_tensor"):
+        return "wait"
     is_random = torch.Tag.nondeterministic_seeded in target.tags
     is_collective = "c10d" in target.namespace or target.namespace == "_dtensor"
     is_check = not schema.returns or _ASSERTIONS.fullmatch(op_name(target))
@@ -75,4 +83,4 @@ def may_alias(target: object) -> bool:
     if not isinstance(target, OpOverload) or is_view(target):
         return True
     declared = any(result.alias_info for result in schema_of(target).returns)
-    return declared or op_name(target).endswith(".wait_tensor")
+    return declared or effect_of(target) == "wait"

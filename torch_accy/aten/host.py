@@ -20,7 +20,7 @@ from torch_accy.ir.sizes import Shape, Size, normal, symbols_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
-Path = tuple[int, ...]
+Path = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)

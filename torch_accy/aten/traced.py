@@ -62,6 +62,8 @@ def is_host_scalar(x: object) -> bool:
 
 def repeated_literal(node: fx.Node) -> bool | int | float | None:
     """The number, if the node is a `torch.tensor(...)` that holds only one."""
+    if node.target is aten._to_copy.default and isinstance(number := node.args[0], int | float):
+        return number  # `vmap` makes a tensor of a Python number in this way
     if node.target is not aten.lift_fresh_copy.default or node.all_input_nodes[0].op != "get_attr":
         return None
     held = attribute(node.all_input_nodes[0])
@@ -81,8 +83,8 @@ def reads_data(node: fx.Node) -> bool:
 
 
 def with_paths(tree: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, (list, tuple)):
-        for i, branch in enumerate(tree):
+    if isinstance(tree, (list, tuple, dict)):
+        for i, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from with_paths(branch, (*path, i))
     else:
         yield path, tree

@@ -271,11 +271,12 @@ class Call(Unique):
     kind: Literal["library", "fallback", "host"]  # a host call launches nothing
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    paths: tuple[tuple[int, ...], ...]
+    paths: tuple[tuple[int | str, ...], ...]
     binds: tuple[tuple[sympy.Symbol, Callable[[Any], Any]], ...] = ()
     # "ordered" keeps its place among such calls and is never dropped: a random draw, a collective.
     # "barrier" may change its operands, so nothing moves across it.
-    effect: Literal["none", "ordered", "barrier"] = "none"
+    # "wait" ends a collective. It is never dropped, and comes as late as it can.
+    effect: Literal["none", "ordered", "wait", "barrier"] = "none"
     aliases: bool = False  # may a result share memory with an operand?
     reason: str = ""  # why a fallback is one
 

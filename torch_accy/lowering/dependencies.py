@@ -53,9 +53,34 @@ class Order(Generic[W]):
                 unit.follow([writers.get(buffer.replaces), *readers[buffer.replaces]])
         _order_effects(units)
         self._renumber()
+        self._effects = {unit: call.effect for unit, (*_, call) in units.items() if call}
 
     def sorted(self) -> list[Unit[W]]:
         return sorted(self.units, key=lambda unit: unit.position)
+
+    def with_waits_last(self) -> list[Unit[W]]:
+        """A wait goes just before the first unit that needs it. Such units yield to all others,
+        but to only one call with an effect: else every collective would be in flight at once.
+        """
+        placed: dict[Unit[W], None] = {}
+        waits: dict[Unit[W], None] = {}
+        yielding: dict[Unit[W], None] = {}
+
+        def place_yielding() -> None:
+            for unit in yielding:
+                placed.update(dict.fromkeys([*filter(waits.__contains__, unit.before), unit]))
+            yielding.clear()
+
+        for unit in self.sorted():
+            effect = self._effects.get(unit, "none")
+            if not placed.keys() >= unit.before.keys():
+                yielding[unit] = None
+            else:
+                (waits if effect == "wait" else placed)[unit] = None
+            if effect in ("ordered", "barrier"):
+                place_yielding()
+        place_yielding()
+        return list(placed | waits)
 
     def _renumber(self) -> None:
         """Keeps program order, but for a unit that has to wait for a later one."""
@@ -129,15 +154,20 @@ class Order(Generic[W]):
 def _order_effects(units: dict[Unit[W], Footprint]) -> None:
     """Once a call has defined a size, all that follows waits for it and for the checks on it.
 
-    An input is updated only after the calls with effects: a collective reads until its wait.
+    An input is updated only after the calls with effects. Nothing is written over before the
+    earlier waits, as a collective reads until its wait.
     """
     ordered = barrier = None
     since_barrier: list[Unit[W]] = []
+    waits: list[Unit[W]] = []
     has_defined_size = False
     for unit, (_, writes, call) in units.items():
         updates_input = any(buffer.memory.source == "input" for buffer in writes)
         unit.follow([barrier, ordered if has_defined_size or updates_input else None])
-        if call is not None:
+        unit.follow(waits if any(buffer.replaces for buffer in writes) else ())
+        if call is not None and call.effect == "wait":
+            waits.append(unit)
+        elif call is not None:
             if call.effect != "none" or call.binds:
                 unit.follow([ordered])
                 ordered, has_defined_size = unit, has_defined_size or bool(call.binds)

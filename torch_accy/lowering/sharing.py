@@ -66,7 +66,7 @@ def share_launches(
     # A bundle has the registers of its greediest piece, so large ones are light or else twins.
     large = ((unit, template) for unit, step, template in singles() if step.bytes > small)
     _gather_neighbours(order, {u: None if t.kind == "elementwise" else t for u, t in large})
-    return [_as_step(unit.work, entry_of) for unit in order.sorted()]
+    return [_as_step(unit.work, entry_of) for unit in order.with_waits_last()]
 
 
 def _fits_a_batch(launch: _Launch) -> bool:

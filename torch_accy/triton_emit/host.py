@@ -157,7 +157,7 @@ class _Host:
             self._line(f"{symbol} = {self._held(getter, f'read_{symbol}')}(result)")
         self._bind(symbol for symbol, _ in call.binds)
         for buffer, path in used:
-            part = "result" + "".join(f"[{index}]" for index in path)
+            part = "result" + "".join(f"[{index!r}]" for index in path)
             self._line(f"{self._name(buffer, 'result')} = {self._conformed(part, buffer)}")
         self._line("del result")
 
