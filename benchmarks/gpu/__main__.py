@@ -7,7 +7,6 @@ every workload matches eager. See docs/gpu.md.
 
 import argparse
 import dataclasses
-import hashlib
 import platform
 import shutil
 import sys
@@ -40,6 +39,7 @@ from benchmarks.gpu.roofline import count_work, measure_ceilings
 from benchmarks.gpu.tables import cell, markdown
 from benchmarks.gpu.testing import ROOT, outcomes, run_tests
 from benchmarks.workloads import WORKLOADS
+from torch_accy.runtime.store import source_digest
 
 RESULTS = ROOT / "benchmarks" / "results"
 TESTS = ("tests/gpu", "tests/kernels")
@@ -163,10 +163,9 @@ def _unmeasured(name: str, options: argparse.Namespace, run: int | None = None) 
 
 def _versions() -> dict[str, str]:
     """A digest stands for accy's version: the tree may have changed, and may have no history."""
-    source = b"".join(path.read_bytes() for path in sorted(ROOT.glob("torch_accy/**/*.py")))
     libraries = ("transformers", "liger_kernel")
     return {
-        "accy": hashlib.sha256(source).hexdigest()[:8],
+        "accy": source_digest(ROOT / "torch_accy")[:8],
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "CUDA": str(torch.version.cuda),
@@ -210,6 +209,7 @@ def _unless_missing(found: Any) -> Any:
 
 def finish(options: argparse.Namespace, results: Results, files: Files) -> None:
     files.save(results)
+    files.tuning.with_name(f".{files.tuning.name}.lock").unlink(missing_ok=True)  # the tuner's
     print(f"\n{markdown(results)}")
     if failed := [test for test, outcome in outcomes(files.tests).items() if outcome == "failed"]:
         print(f"{len(failed)} tests failed, first {failed[0]}. {files.tests.name} has the reports.")

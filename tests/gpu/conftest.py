@@ -5,12 +5,12 @@ import functools
 import pytest
 import torch
 
-import torch_accy  # noqa: F401  Registers the backend where the package is not installed.
+from torch_accy.errors import warn_once
 
 
 @pytest.fixture(autouse=True)
-def _nothing_compiled_yet(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_ACCY_CACHE_DIR", str(tmp_path / "cache"))
+def _nothing_compiled_yet():
+    warn_once.cache_clear()
     torch.compiler.reset()
     yield
     torch.compiler.reset()  # gives up the memory of CUDA graphs
@@ -20,8 +20,10 @@ def _nothing_compiled_yet(tmp_path, monkeypatch):
 def compile_in(device):
     """`torch.compile` refuses options beside a mode, so the backend is given them itself."""
 
-    def compile_in(mode, fn, *, strict=True, fullgraph=True, dynamic=False):
-        options = {"strict": strict, "interpret": device.type == "cpu"}
+    def compile_in(mode, fn, *, strict=True, fullgraph=True, dynamic=False, **options):
+        options |= {"strict": strict}
+        if device.type == "cpu":
+            options |= {"interpret": True, "target": "h100"}
         backend = functools.partial(torch._dynamo.lookup_backend("accy"), options=options)
         return torch.compile(fn, backend=backend, mode=mode, fullgraph=fullgraph, dynamic=dynamic)
 

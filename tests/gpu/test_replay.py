@@ -12,6 +12,8 @@ from torch import nn
 from benchmarks.gpu.measure import replayed_graphs
 from tests.backend.helpers import kernels
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA graph, because the tensors are on cpu")
+
 STEPS = 5  # the first warms up, the second is captured, and the rest only replay
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
 
@@ -206,8 +208,7 @@ def test_an_input_that_moves_is_still_updated(graphed, steps, device):
 )
 def test_what_cannot_be_captured_runs_without_and_says_why(graphed, steps, device, fn):
     compiled = graphed(fn, strict=False)
-    warned = pytest.warns(UserWarning, match="CUDA graph")
-    with warned if steps.on_card else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match="CUDA graph"):
         for _ in range(STEPS):
             args = torch.randn(64, device=device), torch.randn(8)
             with steps.next():

@@ -1,15 +1,18 @@
 """Tuning runs each kernel many times, and a program must see none of that."""
 
-import contextlib
 import functools
+import itertools
 import json
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backend.helpers import kernels
+from benchmarks.gpu.measure import replayed_graphs
+from torch_accy.runtime.interpreter import Interpreter
+
+# The tuner drops a schedule whose result differs, and a compile ignores one that is not viable.
+pytestmark = pytest.mark.filterwarnings("error:torch_accy (drops|ignores|cannot record)")
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 PROGRAMS = {
@@ -22,23 +25,27 @@ PROGRAMS = {
 
 
 @pytest.fixture(autouse=True)
-def table(tmp_path, monkeypatch):
-    path = tmp_path / "table.json"
-    monkeypatch.setenv("TORCH_ACCY_TUNING_TABLE", str(path))
-    return path
+def _a_clock_for_the_interpreter(monkeypatch):
+    """It has none of its own. By this one, each schedule is faster than the last."""
+    readings = itertools.count(1)
 
+    def clock(before, run):
+        before()
+        run()
+        return 1 / next(readings)
 
-@pytest.fixture(autouse=True)
-def _a_kernel_runs(device, table):
-    """On a card, only a kernel that ran can have been recorded."""
-    with kernels() if device.type == "cpu" else contextlib.nullcontext():
-        yield
-    assert device.type == "cpu" or table.exists()
+    monkeypatch.setattr(Interpreter, "clock", staticmethod(clock))
 
 
 @pytest.fixture
-def tuned(compile_in):
-    return functools.partial(compile_in, "max-autotune-no-cudagraphs")
+def table(tmp_path):
+    yield (path := tmp_path / "table.json")
+    assert json.loads(path.read_text())["entries"], "no kernel was tuned"
+
+
+@pytest.fixture
+def tuned(compile_in, table):
+    return functools.partial(compile_in, "max-autotune-no-cudagraphs", tuning_table=table)
 
 
 @pytest.fixture
@@ -97,19 +104,26 @@ def test_a_seed_gives_the_same_dropout_as_without_tuning(compile_in, tuned, x):
     assert all(map(torch.equal, state_after_tuning, state))
 
 
-def test_the_table_is_json_that_later_compiles_accept(compile_in, tuned, table, x):
+def test_the_table_has_the_winner_and_later_compiles_leave_it(compile_in, tuned, table, x):
     def fn(x):
         return x.softmax(-1)
 
-    def recorded():
-        return json.loads(table.read_text()) if x.is_cuda or table.exists() else None
-
     assert_close(tuned(fn)(x), fn(x))
-    first = recorded()
-    assert first or not x.is_cuda
+    (entry,) = json.loads(first := table.read_text())["entries"]
+    assert entry["sizes"] == list(x.shape)
+    assert 0 < entry["microseconds"] <= entry["default_microseconds"]
     for mode in ("default", "max-autotune-no-cudagraphs"):
         torch.compiler.reset()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*(schedule|table)", UserWarning)
-            assert_close(compile_in(mode, fn)(x), fn(x))
-        assert recorded() == first
+        assert_close(compile_in(mode, fn, tuning_table=table)(x), fn(x))
+        assert table.read_text() == first
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*CUDA graph, because the tensors are on cpu")
+def test_tuning_in_the_warm_up_leaves_a_graph_that_replays(compile_in, table, x):
+    compiled = compile_in("max-autotune", lambda x: x.softmax(-1), tuning_table=table)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        with replayed_graphs() as graphs:
+            assert_close(compiled(x.normal_()), x.softmax(-1))
+    assert len(graphs) == (1 if x.is_cuda else 0)
