@@ -64,6 +64,7 @@ def key_of(
         gm.code,
         [_layout(x) for x in placeholders],
         _sharing(inputs),
+        list(map(torch_private.is_marked_static, gm.graph.find_nodes(op="placeholder"))),
         [_FRAME.findall(node.stack_trace or "") for node in nodes],
     )
     return repr(parts)

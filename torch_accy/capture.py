@@ -23,8 +23,8 @@ def capture_of(
     if device.type != "cuda":
         return Capture(role, 0, f"the tensors are on {device}")
     inputs = gm.graph.find_nodes(op="placeholder")
-    if role == "backward":  # what forward saved stays where its own replay wrote it
-        static = [at for at, name in enumerate(names) if name == "saved"]
+    if role == "backward":  # what forward saved stays where its own replay read or wrote it
+        static = [at for at, node in enumerate(inputs) if not node.name.startswith("tangents")]
     else:
         static = torch_private.static_inputs()
     written = {x for node in gm.graph.nodes for x in _written_by(node)}
@@ -40,7 +40,7 @@ def capture_of(
         ),
     ]
     if reasons:
-        return Capture(role, device.index or 0, f"in a {role} graph, {reasons[0]}")
+        return Capture(role, device.index or 0, f"in the {role} graph, {reasons[0]}")
     symbolic = [at for at, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
     outputs: Any = gm.graph.output_node().args[0]
     traces = [getattr(x, "stack_trace", None) for x in outputs]

@@ -196,6 +196,11 @@ def static_inputs() -> list[int]:
     return list(getattr(_aot_metadata(), "static_input_indices", ()))
 
 
+def is_marked_static(placeholder: torch.fx.Node) -> bool:
+    """Of an input of Dynamo's graph. AOTAutograd reads this, and leaves it out of its key."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def decline_donated_buffers() -> None:
     """Says that the backward being compiled leaves saved tensors intact, so it may run twice."""
     if (metadata := _aot_metadata()) is not None:

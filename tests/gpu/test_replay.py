@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch import nn
 
 from benchmarks.gpu.measure import replayed_graphs
 from tests.backend.helpers import kernels
+from torch_accy import Options, backend
+from torch_accy.capture import capture_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA graph, because the tensors are on cpu")
 
@@ -199,6 +202,27 @@ def test_an_input_that_moves_is_still_updated(graphed, steps, device):
         with steps.next():
             assert compiled(x).tolist() == [8] * 4
     assert torch.stack(inputs).eq(1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA graph")
+def test_marking_that_input_takes_effect_though_the_graph_is_cached(graphed, steps, device):
+    with mock.patch.object(backend, "capture_of", wraps=capture_of) as decided:
+        for x in (torch.zeros(8, device=device), static(torch.zeros(8, device=device))):
+            torch.compiler.reset()
+            compiled = graphed(lambda x: x.add_(1) * 2)
+            for step in range(1, STEPS + 1):
+                with steps.next():
+                    assert compiled(x).tolist() == [2 * step] * 8
+    assert decided.call_count == 2
+    steps.assert_settled(graphs=1)
+
+
+def test_a_replay_of_backward_copies_only_the_gradients():
+    def backward(primals_1, relu, tangents_1):
+        return (tangents_1 * relu * primals_1,)
+
+    graph, names = torch.fx.symbolic_trace(backward), ["weight", "saved", "grad"]
+    assert capture_of(graph, "backward", names, torch.device("cuda", 0), Options()).static == (0, 1)
 
 
 @pytest.mark.parametrize(
