@@ -51,9 +51,8 @@ class Builder(triton_private.InterpreterBuilder):
 
     def create_splat(self, block: Any, x: Lanes) -> Lanes:
         shape = tuple(block.shape)
-        x = (
-            x if isinstance(x, Lanes) else Lanes(x.data, x.dtype)
-        )  # the zero that a product starts at
+        if not isinstance(x, Lanes):  # the zero that a product starts at
+            x = Lanes(x.data, x.dtype)
         return x.holding(np.ndarray(shape, x.data.dtype, x.data, 0, (0,) * len(shape)))
 
     def create_broadcast(self, x: Lanes, shape: Sequence[int]) -> Lanes:
@@ -61,9 +60,6 @@ class Builder(triton_private.InterpreterBuilder):
 
     def create_expand_dims(self, x: Lanes, axis: int) -> Lanes:
         return x.holding(x.data[(slice(None),) * axis + (None,)])
-
-    def create_reshape(self, x: Lanes, shape: Sequence[int], allow_reorder: bool) -> Lanes:
-        return x.holding(x.data.reshape(shape))
 
     def create_trans(self, x: Lanes, order: Sequence[int]) -> Lanes:
         return x.holding(x.data.transpose(order))
@@ -74,8 +70,6 @@ class Builder(triton_private.InterpreterBuilder):
         return Lanes(op(operand(x)), x.dtype)
 
     def binary_op(self, x: Lanes, y: Lanes, op: Callable[..., Array]) -> Lanes:
-        if x.data.dtype == bool and op in (np.add, np.subtract):
-            op = np.bitwise_xor  # one-bit integers wrap
         data = op(operand(x), y.data)
         return Lanes(data, tl.int1 if data.dtype == bool else x.dtype)
 
@@ -93,19 +87,11 @@ class Builder(triton_private.InterpreterBuilder):
         unsigned = f"u{x.data.itemsize}"
         return x.holding((x.data.view(unsigned) >> y.data.view(unsigned)).view(x.data.dtype))
 
-    def create_minnumf(self, x: Lanes, y: Lanes) -> Lanes:
-        return self.binary_op(x, y, np.fmin)
-
-    def create_maxnumf(self, x: Lanes, y: Lanes) -> Lanes:
-        return self.binary_op(x, y, np.fmax)
-
     def create_fma(self, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
         wide = np.longdouble if z.data.dtype == np.float64 else np.float64
         return z.holding((operand(x).astype(wide) * y.data + z.data).astype(z.data.dtype))
 
     def create_select(self, condition: Lanes, x: Lanes, y: Lanes) -> Lanes:
-        if isinstance(x, Pointers) and isinstance(y, Pointers) and x.memory is not y.memory:
-            raise InvalidArtifact("the interpreter cannot mix pointers into two arguments")
         return x.holding(np.where(condition.data, x.data, y.data.view(x.data.dtype)))
 
     def create_dot(self, x: Lanes, y: Lanes, total: Lanes, *precision: Any) -> Lanes:
@@ -114,17 +100,10 @@ class Builder(triton_private.InterpreterBuilder):
 
     # Conversions
 
-    def get_bf16(self, value: float) -> Lanes:
-        return self.cast_impl(self.get_fp32(value), tl.bfloat16)
-
     def cast_impl(self, x: Lanes, to: Any, *rounding: Any) -> Lanes:
         return Lanes(encode(decode(x.data, x.dtype), to.scalar), to.scalar)
 
     create_fp_to_fp = cast_impl
-
-    def create_fp_to_ui(self, x: Lanes, to: Any) -> Lanes:
-        unsigned = getattr(tl, f"uint{to.scalar.primitive_bitwidth}")
-        return self.cast_impl(x if unsigned == tl.uint64 else self.cast_impl(x, tl.int64), unsigned)
 
     def create_bitcast(self, x: Lanes, to: Any) -> Lanes:
         if not isinstance(x, Pointers):
@@ -179,9 +158,7 @@ class Builder(triton_private.InterpreterBuilder):
         at.memory.access("load", at.data)
         at.memory.access("store", at.data)
         before = np.zeros(x.data.shape, x.data.dtype)
-        if x.dtype == tl.bfloat16:
-            before[mask.data] = _add_bf16(at.memory.elements, at.data, active.data)
-        elif at.data.size:
+        if at.data.size:
             addresses = Lanes(self.create_ptr_to_int(at, tl.int64).data.view(np.uint64), at.dtype)
             every = Lanes(np.ones(at.data.shape, bool), tl.int1)
             before[mask.data] = super().create_atomic_rmw(op, addresses, active, every, *order).data
@@ -206,17 +183,3 @@ def _truncated_quotient(a: Array, b: Array) -> Array:
     if a.min() < 0 or b.min() < 0:
         quotient += (quotient < 0) & (quotient * b != a)
     return quotient
-
-
-def _add_bf16(elements: Array, offsets: Array, addends: Array) -> Array:
-    """Rounds after each addition. Pass k makes the k-th addition to every address at once."""
-    before = np.empty_like(addends)
-    order = np.argsort(offsets, kind="stable")
-    _, starts, counts = np.unique(offsets[order], return_index=True, return_counts=True)
-    for k in range(counts.max(initial=0)):
-        starts, counts = starts[counts > k], counts[counts > k]
-        lanes = order[starts + k]
-        before[lanes] = elements[offsets[lanes]]
-        total = decode(before[lanes], tl.bfloat16) + decode(addends[lanes], tl.bfloat16)
-        elements[offsets[lanes]] = encode(total, tl.bfloat16)
-    return before

@@ -5,14 +5,27 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 from triton.language.extra import libdevice
 
 from torch_accy.errors import InvalidArtifact
 from torch_accy.runtime import triton_private
-from torch_accy.runtime.interpreter import folds, hints, syntax
+from torch_accy.runtime.interpreter import folds, syntax
+from torch_accy.runtime.interpreter.builder import Pointers
 from torch_accy.runtime.interpreter.libdevice import STAND_INS
-from torch_accy.runtime.interpreter.values import SEMANTIC, Value, adopt
+from torch_accy.runtime.interpreter.values import BUILDER, SEMANTIC, Value, adopt
+
+
+def _multiple_of(x: Value, factor: int) -> Value:
+    """Checks what the compiler trusts: each run of consecutive numbers starts at a multiple."""
+    firsts = x.handle.data[np.r_[True, np.diff(x.handle.data) != 1]]
+    if isinstance(x.handle, Pointers):
+        firsts = BUILDER.create_ptr_to_int(x.handle.holding(firsts), None).data
+    if (firsts % factor).any():
+        raise InvalidArtifact(f"tl.multiple_of(..., {factor}) does not hold")
+    return x
+
 
 # By identity, because Triton hashes a function by its text. An entry keeps its original alive.
 _translations: dict[int, tuple[Any, Any]] = {
@@ -21,11 +34,8 @@ _translations: dict[int, tuple[Any, Any]] = {
         (tl.reduce, folds.reduce),
         (tl.associative_scan, folds.associative_scan),
         (triton_private.sum_combine, folds.add),
-        (tl.range, syntax.typed_range),
         (tl.static_range, range),
-        (tl.static_assert, hints.static_assert),
-        (tl.multiple_of, hints.multiple_of),
-        (tl.max_contiguous, hints.max_contiguous),
+        (tl.multiple_of, _multiple_of),
         *((getattr(libdevice, name), stand_in) for name, stand_in in STAND_INS.items()),
     )
 }

@@ -68,9 +68,8 @@ class Interpreter:
         listed: dict[int, list[Memory]] = defaultdict(list)
         if launch.table:
             words = launch.table.filled(map(Tensor.data_ptr, tensors))
-            for number, (tensor, address) in enumerate(
-                zip(tensors, words[-len(tensors) :], strict=True)
-            ):
+            addresses = words[-len(tensors) :]
+            for number, (tensor, address) in enumerate(zip(tensors, addresses, strict=True)):
                 entry = Parameter(f"table[{number}]", f"*i{8 * tensor.element_size()}")
                 listed[address].append(Memory(source, entry, tensor, counted=bool(observers)))
             tensors = (torch.from_numpy(np.array(words, np.int64)),)

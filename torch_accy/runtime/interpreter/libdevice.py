@@ -14,54 +14,24 @@ from torch_accy.runtime.interpreter.builder import Lanes
 from torch_accy.runtime.interpreter.memory import Array
 from torch_accy.runtime.interpreter.values import SEMANTIC, Value
 
+_SAME_NAME = """
+    ceil floor rint trunc copysign nextafter fmod hypot sqrt
+    exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
+"""
 _IN_NUMPY: dict[str, Callable[..., Array]] = {
-    "acos": np.arccos,
-    "acosh": np.arccosh,
-    "asin": np.arcsin,
-    "asinh": np.arcsinh,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "atanh": np.arctanh,
-    "ceil": np.ceil,
-    "copysign": np.copysign,
-    "cos": np.cos,
-    "cosh": np.cosh,
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "floor": np.floor,
-    "fmod": np.fmod,
-    "hypot": np.hypot,
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()},
     "sub_rn": np.subtract,
-    "log": np.log,
-    "log10": np.log10,
-    "log1p": np.log1p,
-    "log2": np.log2,
-    "nextafter": np.nextafter,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
     # Given one exponent for all lanes, numpy turns a power of 0.5 into a square root.
     "pow": lambda x, y: np.power(x, y.copy()),
-    "rint": np.rint,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sin": np.sin,
-    "sinh": np.sinh,
-    "sqrt": np.sqrt,
-    "tan": np.tan,
-    "tanh": np.tanh,
-    "trunc": np.trunc,
 }
 _IN_TORCH = {
-    "cyl_bessel_i0": torch.special.i0,
-    "cyl_bessel_i1": torch.special.i1,
-    "erf": torch.erf,
-    "erfc": torch.erfc,
-    "erfcx": torch.special.erfcx,
-    "erfinv": torch.erfinv,
-    "j0": torch.special.bessel_j0,
-    "j1": torch.special.bessel_j1,
+    **{name: getattr(torch.special, name) for name in ("erf", "erfc", "erfcx", "erfinv")},
+    **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
+    **{f"cyl_bessel_{name}": getattr(torch.special, name) for name in ("i0", "i1")},
     "lgamma": torch.lgamma,
     "normcdfinv": torch.special.ndtri,
-    "y0": torch.special.bessel_y0,
-    "y1": torch.special.bessel_y1,
 }
 
 

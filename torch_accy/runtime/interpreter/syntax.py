@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
-import triton.language as tl
-
 from torch_accy.errors import InvalidArtifact
 from torch_accy.runtime.interpreter.values import SEMANTIC, Value, scalar
 
@@ -24,9 +22,8 @@ def rewrite(function: Any, translate: Callable[[Any], Any]) -> Any:
 
     names = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
     names -= set(function.__code__.co_varnames)
-    scope = _SUPPORT | {
-        name: translate(function.__globals__[name]) for name in names & function.__globals__.keys()
-    }
+    scope: dict[str, Any] = {"__assigned": _assigned, "__truth": _item, "range": _typed_range}
+    scope |= {name: translate(x) for name, x in function.__globals__.items() if name in names}
     module = ast.fix_missing_locations(_Rewriter().visit(module))
     defined: dict[str, Any] = {}
     exec(compile(module, function.__code__.co_filename, "exec"), scope, defined)
@@ -38,24 +35,14 @@ class _Rewriter(ast.NodeTransformer):
         node.value = _call("__assigned", self.visit(node.value))
         return node
 
-    def visit_If(self, node: ast.If | ast.While | ast.IfExp) -> ast.AST:
+    def visit_If(self, node: ast.If) -> ast.AST:
         self.generic_visit(node)
         node.test = _call("__truth", node.test)
         return node
 
-    visit_While = visit_IfExp = visit_If
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        name = "__and" if isinstance(node.op, ast.And) else "__or"
-        return _call(name, *map(self.visit, node.values))
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        self.generic_visit(node)
-        return _call("__not", node.operand) if isinstance(node.op, ast.Not) else node
-
-
-def _call(name: str, *arguments: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), [*arguments], []), arguments[0])
+def _call(name: str, argument: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), [argument], []), argument)
 
 
 def _assigned(x: Any) -> Any:
@@ -75,37 +62,7 @@ def _item(x: Any) -> Any:
     return x.handle.data.item()
 
 
-def _logical(on_values: str, on_constants: Callable[..., bool]) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        if not any(isinstance(x, Value) for x in operands):
-            return on_constants(operands)
-        return reduce(getattr(SEMANTIC, on_values), map(SEMANTIC.to_tensor, operands))
-
-    return apply
-
-
-def typed_range(*bounds: Any, **hints: Any) -> Iterator[Value]:
+def _typed_range(*bounds: Any) -> Iterator[Value]:
     """The counter of a loop is a scalar of the widest type among the bounds."""
     dtype = reduce(SEMANTIC.integer_promote_impl, [SEMANTIC.to_tensor(x).dtype for x in bounds])
     return (scalar(counter, dtype) for counter in range(*map(_item, bounds)))
-
-
-_SUPPORT: dict[str, Any] = {
-    "__assigned": _assigned,
-    "__truth": _item,
-    "__and": _logical("logical_and", all),
-    "__or": _logical("logical_or", any),
-    "__not": lambda x: SEMANTIC.not_(x) if isinstance(x, Value) else not x,
-    "range": typed_range,
-    "min": lambda *xs: reduce(_extremum("minimum", min), xs),
-    "max": lambda *xs: reduce(_extremum("maximum", max), xs),
-}
-
-
-def _extremum(on_values: str, on_constants: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    def apply(x: Any, y: Any) -> Any:
-        if isinstance(x, Value) or isinstance(y, Value):
-            return getattr(SEMANTIC, on_values)(x, y, tl.PropagateNan.NONE)
-        return on_constants(x, y)
-
-    return apply
