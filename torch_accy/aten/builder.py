@@ -17,11 +17,11 @@ from torch_accy.aten.registry import Rule, aten
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.builder import Arg, Builder
-from torch_accy.ir.dtypes import NARROW_FLOATS, computed_as
+from torch_accy.ir.dtypes import NARROW_FLOATS, computed_as, is_rounding
 from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
 from torch_accy.ir.sizes import Shape, Size, at_most, hint, normal, product, symbols_of
-from torch_accy.torch_private import FloorDiv, Max, Min
+from torch_accy.torch_private import Max, Min
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 
@@ -132,6 +132,9 @@ class AtenBuilder(Builder):
         shape = [functools.reduce(self._common_size, sizes) for sizes in columns][::-1]
         return [self.expand(x, shape) for x in values]
 
+    def at_least_1d(self, x: Value) -> Value:
+        return self.reshape(x, x.shape or (1,))
+
     def along(self, x: Value, dim: int, rank: int) -> Value:
         """A value whose dimensions are to broadcast against those from `dim` on, out of `rank`."""
         return self.reshape(x, (*x.shape, *[1] * (rank - dim - x.rank)))
@@ -200,11 +203,6 @@ class AtenBuilder(Builder):
         return self._seed
 
 
-def is_rounding(a: torch.dtype, b: torch.dtype) -> bool:
-    """Is one of these a narrow float, and the other the dtype that it is computed in?"""
-    return a != b and torch.float32 in (a, b) and computed_as(a) == computed_as(b)
-
-
 def common_dtype(*args: Arg) -> torch.dtype:
     """PyTorch's promotion: tensors before 0-d tensors before numbers, unless of a higher class."""
 
@@ -251,10 +249,6 @@ def smaller(a: Size, b: Size) -> Size:
 
 def larger(a: Size, b: Size) -> Size:
     return b if at_most(a, b) else a if at_most(b, a) else normal(Max(a, b))
-
-
-def floor_div(a: Size, b: Size) -> Size:
-    return a // b if type(a) is type(b) is int else normal(FloorDiv(*map(sympy.sympify, (a, b))))
 
 
 def wrapped(index: Size, size: Size) -> Size:

@@ -1,7 +1,5 @@
 """Tensors from nothing."""
 
-import functools
-
 import torch
 
 from torch_accy.aten.builder import AtenBuilder
@@ -11,18 +9,16 @@ from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.graph import Value
 
 
-def _filled(value: int, g: AtenBuilder, *_: object, **__: object) -> Value:
-    return g.cast(value, g.result)
-
-
-rule(aten.ones, aten.ones_like, aten.new_ones)(functools.partial(_filled, 1))
-rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)(
-    functools.partial(_filled, 0)
-)
 # What is uninitialised may hold anything, so kernels that read it see zeros.
-rule(aten.empty, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)(
-    functools.partial(_filled, 0)
-)
+@rule(aten.empty, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided)
+@rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
+def zeros(g: AtenBuilder, *_: object, **__: object) -> Value:
+    return g.cast(0, g.result)
+
+
+@rule(aten.ones, aten.ones_like, aten.new_ones)
+def ones(g: AtenBuilder, *_: object, **__: object) -> Value:
+    return g.cast(1, g.result)
 
 
 @rule(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)

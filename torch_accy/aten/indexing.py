@@ -11,10 +11,6 @@ from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Shape, Size
 
 
-def at_least_1d(g: AtenBuilder, x: Value) -> Value:
-    return g.reshape(x, x.shape or (1,))
-
-
 def from_the_end(g: AtenBuilder, index: Value, size: Size) -> Value:
     """Wraps negative indices once. One below `-size` stays negative, and so is refused."""
     return g.select(g.apply(ew.LT, index, 0), g.add(index, size), index)
@@ -60,7 +56,7 @@ def index(g: AtenBuilder, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @rule(aten.index_select)
 def index_select(g: AtenBuilder, x: Value, dim: int, index: Value) -> Value:
-    x = at_least_1d(g, x)
+    x = g.at_least_1d(x)
     return g.gather(x, rows_at(g, x.shape, dim % x.rank, index))
 
 
@@ -71,7 +67,7 @@ def embedding(g: AtenBuilder, table: Value, index: Value, *_: object) -> Value:
 
 @rule(aten.gather)
 def gather(g: AtenBuilder, x: Value, dim: int, index: Value, **_: object) -> Value:
-    return g.gather(at_least_1d(g, x), along_one_dim(g, at_least_1d(g, index), dim))
+    return g.gather(g.at_least_1d(x), along_one_dim(g, g.at_least_1d(index), dim))
 
 
 @rule(aten.take)

@@ -3,14 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from torch_accy.aten.builder import (
-    AtenBuilder,
-    axes_of,
-    larger,
-    resized,
-    smaller,
-    wrapped,
-)
+from torch_accy.aten.builder import AtenBuilder, axes_of, larger, resized, smaller, wrapped
 from torch_accy.aten.registry import aten, prims, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.builder import Arg

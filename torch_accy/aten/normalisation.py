@@ -1,21 +1,19 @@
 """The norms, forward and backward, as reductions and elementwise ops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-from torch_accy.aten.builder import AtenBuilder, Dims, axes_of, count, floor_div, kept_shape
+from torch_accy.aten.builder import AtenBuilder, Dims, axes_of, count, kept_shape
 from torch_accy.aten.registry import aten, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.builder import Arg
 from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Shape, Size
+from torch_accy.ir.sizes import Shape, Size, floor_div
 
-Maybe: TypeAlias = "Value | None"
+Maybe = Value | None
 Axes = Sequence[int]
 
 # Kin of softmax, which itself is decomposed

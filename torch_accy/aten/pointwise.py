@@ -1,7 +1,5 @@
 """Arithmetic, comparisons, logic and conversions."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -9,11 +7,11 @@ from typing import Any
 
 import torch
 
-from torch_accy.aten.builder import AtenBuilder, common_dtype, is_rounding
+from torch_accy.aten.builder import AtenBuilder, common_dtype
 from torch_accy.aten.registry import AnyRule, Decline, aten, prims, rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.builder import Arg
-from torch_accy.ir.dtypes import NARROW_FLOATS
+from torch_accy.ir.dtypes import NARROW_FLOATS, is_rounding
 from torch_accy.ir.graph import Value
 
 # The ops that `decompositions` takes apart itself. Their casts are not the user's.

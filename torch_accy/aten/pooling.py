@@ -13,22 +13,18 @@ from typing import Any, Literal
 
 import torch
 
-from torch_accy.aten.builder import AtenBuilder, floor_div, larger, resized, smaller
+from torch_accy.aten.builder import AtenBuilder, larger, resized, smaller
 from torch_accy.aten.reductions import comparable
 from torch_accy.aten.registry import rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.builder import Arg
 from torch_accy.ir.graph import Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, product, quotient
+from torch_accy.ir.sizes import Size, ceil_div, product, quotient
 
 # A window of up to this many elements is combined elementwise, and a larger one by a reduction.
 _UNROLLED = 25
 _BINARY = {"sum": ew.ADD, "max": ew.MAXIMUM, "min": ew.MINIMUM}
-
-
-def _ceil_div(a: Size, b: Size) -> Size:
-    return floor_div(a + b - 1, b)
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class Sliding:
     def read_back(self, g: AtenBuilder, y: Value, dim: int, fill: Arg) -> Value:
         """For each element, the results of the windows that span it."""
         span = (self.width - 1) * self.dilation + 1
-        most = _ceil_div(span, self.stride)
+        most = ceil_div(span, self.stride)
         runs = resized(y.shape, dim, self.count, self.stride)
         repeated = g.broadcast(y, runs, [d + (d > dim) for d in range(y.rank)])
         length, before = self.count * self.stride, (most - 1) * self.stride - self.before
@@ -96,7 +92,7 @@ class Adaptive:
         return g.apply(ew.TRUNC_DIVIDE, low, self.count), g.apply(ew.TRUNC_DIVIDE, high, self.count)
 
     def read(self, g: AtenBuilder, x: Value, dim: int, fill: Arg) -> Value:
-        widest = smaller(_ceil_div(self.size, self.count) + 1, self.size)
+        widest = smaller(ceil_div(self.size, self.count) + 1, self.size)
         shape = (*resized(x.shape, dim, self.count), widest)
         *indices, within = (g.iota(shape, d) for d in range(len(shape)))
         start, stop = self._bounds(g, indices[dim])

@@ -1,7 +1,5 @@
 """Random numbers, made from the bits of the graph's draws."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reductions and scans."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, Literal
@@ -21,7 +19,7 @@ Extreme = Literal["max", "min"]
 
 def _accumulated(g: AtenBuilder, kind: Any, x: Value) -> tuple[Any, Value]:
     """The operand in the result's dtype, and what `kind` comes to in it."""
-    x = g.promote(g.reshape(x, x.shape or (1,)), g.result.dtype)
+    x = g.promote(g.at_least_1d(x), g.result.dtype)
     if x.dtype == torch.bool:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     return kind, x
@@ -197,7 +195,7 @@ rule(aten.cumprod)(functools.partial(_scan, "prod"))
 @rule(aten.logcumsumexp, aten._logcumsumexp)
 def logcumsumexp(g: AtenBuilder, x: Value, dim: int) -> Value:
     """It rounds where eager does: its gradient cancels large logarithms against rounded ones."""
-    x = g.promote(g.reshape(x, x.shape or (1,)), g.result.dtype, exact=True)
+    x = g.promote(g.at_least_1d(x), g.result.dtype, exact=True)
     if g.device.type == "cpu":  # ATen accumulates in float64 there, and not on a GPU
         x = g.convert(x, torch.float64)
     y = g.scan("logaddexp", x, dim % x.rank)
@@ -206,7 +204,7 @@ def logcumsumexp(g: AtenBuilder, x: Value, dim: int) -> Value:
 
 def _running_extreme(kind: Extreme, g: AtenBuilder, x: Value, dim: int) -> tuple[Value, Value]:
     """The position is that of the last element that equalled the extreme when it was reached."""
-    x = comparable(g, g.reshape(x, x.shape or (1,)))
+    x = comparable(g, g.at_least_1d(x))
     dim %= x.rank
     extreme = g.scan(kind, x, dim)
     sets_it = g.any_of(g.apply(ew.EQ, x, extreme), g.isnan(x))

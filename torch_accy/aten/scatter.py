@@ -6,14 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, resized
-from torch_accy.aten.indexing import (
-    advanced_indices,
-    along_one_dim,
-    at_least_1d,
-    from_the_end,
-    rows_at,
-)
-from torch_accy.aten.pointwise import mul
+from torch_accy.aten.indexing import advanced_indices, along_one_dim, from_the_end, rows_at
+from torch_accy.aten.pointwise import add, mul
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
 from torch_accy.aten.segments import sum_by_index
 from torch_accy.ir import elementwise as ew
@@ -125,10 +119,10 @@ def scatter(
 ) -> Value:
     if index.numel == 0:
         return base
-    base, index = at_least_1d(g, base), at_least_1d(g, index)
+    base, index = g.at_least_1d(base), g.at_least_1d(index)
     dim %= base.rank
     if isinstance(source, Value):
-        source = at_least_1d(g, source)
+        source = g.at_least_1d(source)
         for d, size in enumerate(index.shape):
             source = g.slice(source, d, 0, size)
     updates = g.cast(source, Type(base.dtype, index.shape))
@@ -147,8 +141,8 @@ def _one_to_a_row(
     """No two updates meet, so this is elementwise. Reading an iota keeps the index's check."""
     checked = g.gather(g.iota([base.shape[dim]], 0), [g.convert(index, torch.int64)])
     if accumulate:
-        base, updates = g.widen(base), g.widen(updates)
-        updates = g.apply(ew.OR if base.dtype == torch.bool else ew.ADD, base, updates)
+        base = g.widen(base)
+        updates = add(g, base, g.widen(updates))
     return g.select(g.apply(ew.EQ, g.iota(base.shape, dim), checked), updates, base)
 
 
@@ -165,8 +159,8 @@ def index_reduce(
     reduce: str | None,
     include_self: bool = True,
 ) -> Value:
-    base = at_least_1d(g, base)
-    indices = rows_at(g, base.shape, dim % base.rank, at_least_1d(g, index))
+    base = g.at_least_1d(base)
+    indices = rows_at(g, base.shape, dim % base.rank, g.at_least_1d(index))
     updates = g.reshape(source, indices[0].shape)
     return _reduce_into(g, base, indices, updates, dim % base.rank, reduce, include_self)
 
@@ -239,8 +233,8 @@ def index_put(
             # Every selected place gets the same value, so their number does not matter.
             values = g.expand(values, base.shape)
             if accumulate:
-                base, values = g.widen(base), g.widen(values)
-                values = g.apply(ew.OR if base.dtype == torch.bool else ew.ADD, base, values)
+                base = g.widen(base)
+                values = add(g, base, g.widen(values))
             return g.select(g.along(first, dim, base.rank), values, base)
     indices = advanced_indices(g, base.shape, given)
     updates = g.expand(values, indices[0].shape)
@@ -276,6 +270,5 @@ def masked_scatter_backward(g: AtenBuilder, grad: Value, mask: Value, _: object)
     mask = g.reshape(g.convert(g.expand(mask, grad.shape), torch.bool), [grad.numel])
     at = g.sub(g.scan("sum", g.convert(mask, torch.int64), 0), 1)
     zeros, updates = g.constant(0, grad.dtype, [product(shape)]), g.reshape(grad, mask.shape)
-    return g.reshape(
-        g.scatter(zeros, [at], updates, None, mask) if grad.numel != 0 else zeros, shape
-    )
+    filled = g.scatter(zeros, [at], updates, None, mask) if grad.numel != 0 else zeros
+    return g.reshape(filled, shape)

@@ -28,9 +28,8 @@ def sum_by_index(g: AtenBuilder, index: Value, x: Value, result: Type, left_out:
 
 
 def segment_sum(g: AtenBuilder, x: Value, starts: Value, stops: Value, result: Type) -> Value:
-    return g.add_node(
-        ops.SegmentSum(), (x, starts, stops), [Type(result.dtype, result.shape)]
-    ).result
+    type_ = Type(result.dtype, result.shape)
+    return g.add_node(ops.SegmentSum(), (x, starts, stops), [type_]).result
 
 
 def _sorted(g: AtenBuilder, index: Value) -> tuple[Value, ...]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch_accy.ir import ops
 from torch_accy.ir.elementwise import Elementwise
 from torch_accy.ir.evaluate import Evaluation
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir.graph import Graph, Node
+from torch_accy.passes.match import unrounded
 
 _MOST_RUNS = 48  # only a result that is about to be called wrong takes them all
 _MARGIN = 2  # times the furthest that a run has moved an element
@@ -117,8 +118,8 @@ class _Reference(Evaluation):
         if isinstance(op, ops.Write):
             old, new = (values[x] for x in node.operands)
             values[node.result] = old.new_empty_strided(old.shape, old.stride()).copy_(new)
-        elif not self._rounds and (wide := _before_rounding(node)) in values:
-            values[node.result] = values[wide]
+        elif not self._rounds and isinstance(op, ops.Convert) and unrounded(node.result) in values:
+            values[node.result] = values[unrounded(node.result)]
         elif self._noise and isinstance(op, Elementwise | ops.Convert | _COMBINING):
             self._run_disturbed(node)
         else:
@@ -146,18 +147,8 @@ class _Reference(Evaluation):
         eps = torch.finfo(x.dtype).eps
         size = max(least, eps * (_ULPS + math.sqrt(terms)) if x.dtype.itemsize >= 4 else eps)
         factors = torch.empty(x.shape, dtype=torch.float64, device=self.device)
-        return (x.double() * factors.uniform_(1 - size, 1 + size, generator=self._noise)).to(
-            x.dtype
-        )
-
-
-def _before_rounding(node: Node) -> Value | None:
-    """The float32 value that a soft conversion brings back, if that is what the node is."""
-    soft = ops.Convert(soft=True)
-    if node.op != soft or (narrowing := node.operands[0].node).op != soft:
-        return None
-    (wide,) = narrowing.operands
-    return wide if wide.dtype == node.result.dtype == torch.float32 else None
+        factors.uniform_(1 - size, 1 + size, generator=self._noise)
+        return (x.double() * factors).to(x.dtype)
 
 
 def _terms(node: Node, operands: Sequence[Tensor]) -> int:

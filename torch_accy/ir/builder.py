@@ -14,7 +14,7 @@ from torch_accy.ir.scalars import representable
 from torch_accy.ir.sizes import Shape, Size, normal
 
 # A number beside a value stands for a constant of that value's dtype and shape.
-Arg: TypeAlias = "Value | bool | int | float | sympy.Basic"
+Arg: TypeAlias = Value | bool | int | float | sympy.Basic
 
 
 def _shape(sizes: Iterable[Size]) -> Shape:

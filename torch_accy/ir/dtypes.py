@@ -17,6 +17,11 @@ def computed_as(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in NARROW_FLOATS else dtype
 
 
+def is_rounding(a: torch.dtype, b: torch.dtype) -> bool:
+    """Is one of these a narrow float, and the other the dtype that it is computed in?"""
+    return a != b and torch.float32 in (a, b) and computed_as(a) == computed_as(b)
+
+
 def rounds_beyond(cast: torch.dtype, dtype: torch.dtype) -> bool:
     """May a cast lose more of a number than holding it in the float `dtype` does?"""
     return cast != dtype and cast not in FLOATS

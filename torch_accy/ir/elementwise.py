@@ -1,7 +1,9 @@
 """The table of elementwise ops. The operands of one op share a shape and a dtype."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -22,7 +24,6 @@ class Elementwise(Op):
         return next(name for name, row in globals().items() if row is self)
 
 
-@dataclass(frozen=True)
 class Compare(Elementwise):
     """An elementwise op whose result is bool."""
 
@@ -107,3 +108,10 @@ Y1 = Elementwise("y1", 1, FLOATS, torch.special.bessel_y1, cost=90)
 NORMAL_QUANTILE = Elementwise("normcdfinv", 1, FLOATS, torch.special.ndtri, cost=45)
 
 COMBINES = {"sum": ADD, "prod": MUL, "max": MAXIMUM, "min": MINIMUM}
+
+# Python computes these as a kernel does, once the result is rounded or wrapped to its dtype.
+ON_NUMBERS: dict[Op, Callable[..., Any]] = {
+    **{op: getattr(operator, op.name) for op in (NEG, ABS, ADD, SUB, MUL, EQ, NE, LT, LE, GT, GE)},
+    **{op: getattr(operator, f"__{op.name}__") for op in (AND, OR, XOR)},
+    NOT: lambda x: not x if isinstance(x, bool) else ~x,
+}

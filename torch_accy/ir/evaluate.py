@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from torch_accy.ir import ops
 from torch_accy.ir.elementwise import Elementwise
@@ -85,13 +86,10 @@ class Evaluation:
 
     def _call(self, op: ops.Call, operands: list[Any], results: Sequence[Value]) -> list[Any]:
         def filled(arg: Any) -> Any:
-            if isinstance(arg, (list, tuple)):
-                return (list if isinstance(arg, list) else tuple)(map(filled, arg))
-            if isinstance(arg, dict):
-                return {key: filled(item) for key, item in arg.items()}
             return operands[arg.number] if isinstance(arg, ops.Operand) else self.host(arg)
 
-        returned = op.target(*filled(op.args), **filled(op.kwargs))
+        args, kwargs = map_aggregate((op.args, op.kwargs), filled)
+        returned = op.target(*args, **kwargs)
         self.symbols.update({symbol.name: read(returned) for symbol, read in op.binds})
         found = [functools.reduce(operator.getitem, path, returned) for path in op.paths]
         return [self._as_typed(x, result) for x, result in zip(found, results, strict=True)]
@@ -182,11 +180,8 @@ def _bits(x: Tensor) -> Tensor:
 
 
 def _spread(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
-    return (
-        x[(..., *[None] * (len(shape) - x.dim()))]
-        .movedim(tuple(range(x.dim())), tuple(dims))
-        .expand(tuple(shape))
-    )
+    padded = x[(..., *[None] * (len(shape) - x.dim()))]
+    return padded.movedim(tuple(range(x.dim())), tuple(dims)).expand(tuple(shape))
 
 
 def _pad(x: Tensor, fill: Tensor, low: Sequence[int]) -> Tensor:

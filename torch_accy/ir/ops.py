@@ -48,7 +48,6 @@ class Random(Op):
 # Elementwise
 
 
-@dataclass(frozen=True)
 class Select(Op):
     """(condition, if_true, if_false), of any stored dtype."""
 
@@ -64,7 +63,6 @@ class Convert(Op):
     soft: bool = False
 
 
-@dataclass(frozen=True)
 class Bitcast(Op):
     """The same bits as another dtype of the same width."""
 
@@ -79,7 +77,6 @@ class Broadcast(Op):
     dims: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Reshape(Op):
     """The same elements in row-major order."""
 
@@ -116,7 +113,6 @@ class Concatenate(Op):
     dim: int
 
 
-@dataclass(frozen=True)
 class Gather(Op):
     """(operand, *indices): `result[i] = operand[indices[0][i], indices[1][i], ...]`.
 
@@ -161,7 +157,6 @@ class Reduce(Op):
     chunk: Size = None
 
 
-@dataclass(frozen=True)
 class SegmentSum(Op):
     """(x, starts, stops): `result[i] = x[starts[i]:stops[i]].sum(0)`, in the result's dtype.
 
@@ -188,7 +183,6 @@ class Dot(Op):
     inline: bool = False
 
 
-@dataclass(frozen=True)
 class Contract(Op):
     """(weights, values) -> `weights @ values`, where the weights come from an inline dot."""
 
@@ -215,7 +209,6 @@ class Unique(Op):
     __hash__ = object.__hash__
 
 
-@dataclass(frozen=True, eq=False)
 class Input(Unique):
     pass
 
@@ -245,7 +238,6 @@ class View(Op):
     offset: Size
 
 
-@dataclass(frozen=True, eq=False)
 class Write(Unique):
     """(input, x) -> the input, once it holds x. Every other use of the input sees the old value."""
 

@@ -98,14 +98,12 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
     return tuple(strides)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def floor_div(a: Size, b: Size) -> Size:
+    return a // b if type(a) is type(b) is int else normal(FloorDiv(*map(sympy.sympify, (a, b))))
 
 
-def round_up_quotient(size: Size, divisor: int) -> Size:
-    if type(size) is int:
-        return ceil_div(size, divisor)
-    return normal(FloorDiv(size + divisor - 1, divisor))
+def ceil_div(a: Size, b: Size) -> Size:
+    return floor_div(a + b - 1, b)
 
 
 def terms_or_factors(size: Size) -> tuple[Size, ...]:

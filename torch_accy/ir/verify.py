@@ -4,7 +4,6 @@ Sizes are compared exactly where an op passes them through. Bounds and element c
 only where they are provably wrong, since PyTorch may know more about a symbol than the graph does.
 """
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -12,12 +11,16 @@ import torch
 from torch_accy.errors import InvalidArtifact
 from torch_accy.ir import dtypes, ops
 from torch_accy.ir.elementwise import Compare, Elementwise
-from torch_accy.ir.graph import Graph, Node, Op, Value
+from torch_accy.ir.graph import Graph, Node, Value
 from torch_accy.ir.printer import format_type
 from torch_accy.ir.sizes import Size, at_most, normal, symbols_of
 from torch_accy.ir.symbols import bindings, leaves, symbols_in
 
 _BOUNDARY = (ops.Input, ops.Captured, ops.Store, ops.View, ops.Write, ops.Call)
+_MOVEMENT = ops.Broadcast | ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse | ops.Pad
+# The ops whose result has the dtype, and those whose result has the shape, of the first operand.
+_KEEP_DTYPE = _MOVEMENT | ops.Gather | ops.Scan | ops.Store | ops.View
+_KEEP_SHAPE = ops.Convert | ops.Bitcast | ops.Reverse | ops.Scatter | ops.Scan | ops.Store
 
 
 def verify(graph: Graph) -> None:
@@ -27,7 +30,7 @@ def verify(graph: Graph) -> None:
         try:
             _require(defined.issuperset(node.operands), "an operand is not defined before its use")
             _check_types(node)
-            _check(node.op, node.operands, node.results)
+            _check_op(node)
             if isinstance(node.op, ops.Call):
                 bound.update(symbol for symbol, _ in node.op.binds)
             # A call may bind a symbol in the type of an input, or in that of its own result.
@@ -36,7 +39,7 @@ def verify(graph: Graph) -> None:
             elif isinstance(node.op, ops.Call):
                 used = symbols_of(leaves((node.op.args, node.op.kwargs)))
                 _require(used <= bound, "an argument has a symbol that nothing binds")
-        except (InvalidArtifact, ValueError) as error:  # ValueError: too many or too few operands
+        except (InvalidArtifact, ValueError) as error:  # ValueError: a `zip` of unequal lengths
             raise InvalidArtifact(f"{_signature(node)}: {error}", node.origin) from None
         defined.update(node.results)
 
@@ -96,222 +99,116 @@ def _indexes(indices: Sequence[Value], x: Value) -> None:
     _require(all(index.dtype == torch.int64 for index in indices), "an index is not int64")
 
 
-Values = Sequence[Value]
-
-
-@functools.singledispatch
-def _check(op: Op, operands: Values, results: Values) -> None:
-    _require(isinstance(op, (ops.Constant, ops.Input, ops.Captured)), "the op is not known")
-    _require(not operands and len(results) == 1, "it takes no operand and has one result")
-
-
-@_check.register
-def _iota(op: ops.Iota, operands: Values, results: Values) -> None:
-    (), (y,) = operands, results
-    _distinct_dims([op.dim], y.rank)
-    _require(y.dtype == torch.int64, "the result is not int64")
-
-
-@_check.register
-def _random(op: ops.Random, operands: Values, results: Values) -> None:
-    (seed,), (y,) = operands, results
-    _require((seed.dtype, seed.shape) == (torch.int64, ()), "the seed is not one int64")
-    _require(y.dtype == torch.int32, "the result is not int32")
-
-
-@_check.register
-def _elementwise(op: Elementwise, operands: Values, results: Values) -> None:
-    (y,) = results
-    _require(len(operands) == op.arity, f"it takes {op.arity} operands")
-    _same_shape(*operands, y)
-    _same_dtype(*operands)
-    dtype = operands[0].dtype
-    _require(dtype in op.accepts, "it does not accept this dtype")
-    _require(y.dtype == (torch.bool if isinstance(op, Compare) else dtype), "wrong result dtype")
-
-
-@_check.register
-def _select(op: ops.Select, operands: Values, results: Values) -> None:
-    (condition, a, b), (y,) = operands, results
-    _require(condition.dtype == torch.bool, "the condition is not bool")
-    _same_shape(condition, a, b, y)
-    _same_dtype(a, b, y)
-
-
-@_check.register
-def _convert(op: ops.Convert, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_shape(x, y)
-    if op.soft:
-        narrow = {x.dtype, y.dtype} - {torch.float32}
-        _require(len(narrow) == 1 and narrow <= dtypes.NARROW_FLOATS, "it cannot be soft")
-
-
-@_check.register
-def _bitcast(op: ops.Bitcast, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_shape(x, y)
-    _require(x.dtype.itemsize == y.dtype.itemsize, "the widths differ")
-
-
-@_check.register
-def _broadcast(op: ops.Broadcast, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    _distinct_dims(op.dims, y.rank)
-    kept = all(size in (1, y.shape[dim]) for size, dim in zip(x.shape, op.dims, strict=True))
-    _require(kept, "a size other than 1 changes")
-
-
-@_check.register
-def _reshape(op: ops.Reshape, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    gap = normal(x.numel - y.numel)
-    _require(type(gap) is not int or gap == 0, "the number of elements changes")
-
-
-@_check.register
-def _transpose(op: ops.Transpose, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    _require(sorted(op.order) == list(range(x.rank)), "the order is no permutation")
-    _require(y.shape == tuple(x.shape[dim] for dim in op.order), "wrong result shape")
-
-
-@_check.register
-def _slice(op: ops.Slice, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    for size, start, step, length in zip(x.shape, op.starts, op.steps, y.shape, strict=True):
-        outside = at_most(start, -1) or at_most(size, start + (length - 1) * step)
-        _require(y.numel == 0 or not outside, "it reaches outside its operand")
-
-
-@_check.register
-def _reverse(op: ops.Reverse, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    _same_shape(x, y)
-    _distinct_dims(op.dims, x.rank)
-
-
-@_check.register
-def _pad(op: ops.Pad, operands: Values, results: Values) -> None:
-    (x, fill), (y,) = operands, results
-    _same_dtype(x, fill, y)
-    _same_shape(fill, y)
-    _require(len(op.low) == x.rank == y.rank, "the ranks differ")
-
-
-@_check.register
-def _concatenate(op: ops.Concatenate, operands: Values, results: Values) -> None:
-    (y,) = results
-    _same_dtype(*operands, y)
-    _distinct_dims([op.dim], y.rank)
-    others = {(x.rank, _without(x, [op.dim])) for x in (*operands, y)}
-    _require(len(others) == 1, "the pieces differ in another dimension")
-    length = normal(sum(x.shape[op.dim] for x in operands))
-    _require(length == y.shape[op.dim], "the lengths do not add up")
-
-
-@_check.register
-def _gather(op: ops.Gather, operands: Values, results: Values) -> None:
-    (x, *indices), (y,) = operands, results
-    _same_dtype(x, y)
-    _indexes(indices, x)
-    _same_shape(*indices, y)
-
-
-@_check.register
-def _scatter(op: ops.Scatter, operands: Values, results: Values) -> None:
-    (base, updates, mask, *indices), (y,) = operands, results
-    _same_dtype(base, updates, y)
-    _same_shape(base, y)
-    _same_shape(updates, mask, *indices)
-    _indexes(indices, base)
-    _require(mask.dtype == torch.bool, "the mask is not bool")
-    _require(not op.combine or y.dtype in ops.atomic_dtypes(op.combine), "no atomic for this dtype")
-
-
 def _combines(kind: str, x: Value) -> None:
     accepts = dict.fromkeys(("softmax", "moments", "logaddexp"), dtypes.FLOATS)
     accepts |= dict.fromkeys(("max", "min"), dtypes.COMPUTED)
     _require(x.dtype in accepts.get(kind, dtypes.NUMBERS), f"{kind} does not accept this dtype")
 
 
-@_check.register
-def _reduce(op: ops.Reduce, operands: Values, results: Values) -> None:
-    x, *positions = operands
-    _same_shape(*operands)
-    _combines(op.kind, x)
-    _distinct_dims(op.axes, x.rank)
-    _require(op.axes, "it has no axes")
-    _require(len(positions) == op.kind.startswith("arg"), "wrong number of operands")
-    shape = (*([] if op.parts is None else [op.parts]), *_without(x, op.axes))
-    typed_as = [x, x] if op.kind in ("softmax", "moments") else operands
-    for y, like in zip(results, typed_as, strict=True):
-        _require((y.dtype, y.shape) == (like.dtype, shape), "wrong result type")
+def _check_op(node: Node) -> None:
+    op, operands, results = node.op, node.operands, node.results
+    if isinstance(op, _KEEP_DTYPE):
+        _same_dtype(*operands[:1], *results)
+    if isinstance(op, _KEEP_SHAPE):
+        _same_shape(*operands[:1], *results)
+    match op, operands, results:
+        case ops.Constant() | ops.Input() | ops.Captured(), [], [_]:
+            pass
+        case ops.Iota(dim), [], [y]:
+            _distinct_dims([dim], y.rank)
+            _require(y.dtype == torch.int64, "the result is not int64")
+        case ops.Random(), [seed], [y]:
+            _require((seed.dtype, seed.shape) == (torch.int64, ()), "the seed is not one int64")
+            _require(y.dtype == torch.int32, "the result is not int32")
 
+        case Elementwise(arity=arity, accepts=accepts), [x, *_], [y] if len(operands) == arity:
+            _same_shape(*operands, y)
+            _same_dtype(*operands)
+            _require(x.dtype in accepts, "it does not accept this dtype")
+            dtype = torch.bool if isinstance(op, Compare) else x.dtype
+            _require(y.dtype == dtype, "wrong result dtype")
+        case ops.Select(), [condition, a, b], [y]:
+            _require(condition.dtype == torch.bool, "the condition is not bool")
+            _same_shape(condition, a, b, y)
+            _same_dtype(a, b, y)
+        case ops.Convert(soft), [x], [y]:
+            _require(not soft or dtypes.is_rounding(x.dtype, y.dtype), "it cannot be soft")
+        case ops.Bitcast(), [x], [y]:
+            _require(x.dtype.itemsize == y.dtype.itemsize, "the widths differ")
 
-@_check.register
-def _segment_sum(op: ops.SegmentSum, operands: Values, results: Values) -> None:
-    (x, starts, stops), (y,) = operands, results
-    _combines("sum", x)
-    _same_shape(starts, stops)
-    _require(starts.dtype == stops.dtype == torch.int64, "its bounds are not int64")
-    _require(y.shape == (*starts.shape, *x.shape[1:]), "wrong result type")
+        case ops.Broadcast(dims), [x], [y]:
+            _distinct_dims(dims, y.rank)
+            kept = all(size in (1, y.shape[dim]) for size, dim in zip(x.shape, dims, strict=True))
+            _require(kept, "a size other than 1 changes")
+        case ops.Reshape(), [x], [y]:
+            gap = normal(x.numel - y.numel)
+            _require(type(gap) is not int or gap == 0, "the number of elements changes")
+        case ops.Transpose(order), [x], [y]:
+            _require(sorted(order) == list(range(x.rank)), "the order is no permutation")
+            _require(y.shape == tuple(x.shape[dim] for dim in order), "wrong result shape")
+        case ops.Slice(starts, steps), [x], [y]:
+            for size, start, step, length in zip(x.shape, starts, steps, y.shape, strict=True):
+                outside = at_most(start, -1) or at_most(size, start + (length - 1) * step)
+                _require(y.numel == 0 or not outside, "it reaches outside its operand")
+        case ops.Reverse(dims), [x], [_]:
+            _distinct_dims(dims, x.rank)
+        case ops.Pad(low), [x, fill], [y]:
+            _require((fill.dtype, fill.shape) == (y.dtype, y.shape), "the fill has another type")
+            _require(len(low) == x.rank == y.rank, "the ranks differ")
+        case ops.Concatenate(dim), _, [y]:
+            _same_dtype(*operands, y)
+            _distinct_dims([dim], y.rank)
+            others = {(x.rank, _without(x, [dim])) for x in (*operands, y)}
+            _require(len(others) == 1, "the pieces differ in another dimension")
+            length = normal(sum(x.shape[dim] for x in operands))
+            _require(length == y.shape[dim], "the lengths do not add up")
+        case ops.Gather(), [x, *indices], [y]:
+            _indexes(indices, x)
+            _same_shape(*indices, y)
 
+        case ops.Scatter(combine), [base, updates, mask, *indices], [y]:
+            _same_dtype(base, updates, y)
+            _same_shape(updates, mask, *indices)
+            _indexes(indices, base)
+            _require(mask.dtype == torch.bool, "the mask is not bool")
+            _require(not combine or y.dtype in ops.atomic_dtypes(combine), "no atomic does that")
+        case ops.Reduce(kind, axes, parts), [x, *at], _ if len(at) == kind.startswith("arg"):
+            _same_shape(*operands)
+            _combines(kind, x)
+            _distinct_dims(axes, x.rank)
+            _require(axes, "it has no axes")
+            shape = (*([] if parts is None else [parts]), *_without(x, axes))
+            typed_as = (x, x) if kind in ("softmax", "moments") else operands
+            for y, like in zip(results, typed_as, strict=True):
+                _require((y.dtype, y.shape) == (like.dtype, shape), "wrong result type")
+        case ops.SegmentSum(), [x, first, stop], [y]:
+            _combines("sum", x)
+            _same_shape(first, stop)
+            _require(first.dtype == stop.dtype == torch.int64, "its bounds are not int64")
+            _require(y.shape == (*first.shape, *x.shape[1:]), "wrong result type")
+        case ops.Scan(running, axis), [x], [_]:
+            _combines(running, x)
+            _distinct_dims([axis], x.rank)
+        case ops.Dot() | ops.Contract() | ops.Attend(), [a, *scale, b], [y, *_]:
+            _same_shape(a, *scale)
+            _require(a.rank == b.rank == 3, "its operands are no batches of matrices")
+            _require(y.shape[-3:] == (*a.shape[:2], b.shape[2]), "wrong result type")
 
-@_check.register(ops.Dot)
-@_check.register(ops.Contract)
-@_check.register(ops.Attend)
-def _product(op: Op, operands: Values, results: Values) -> None:
-    *left, right = operands
-    _same_shape(*left)
-    _require(left[0].rank == right.rank == 3, "its operands are no batches of matrices")
-    shape = (*left[0].shape[:2], right.shape[2])
-    _require(results[0].shape[-3:] == shape, "wrong result type")
-
-
-@_check.register
-def _scan(op: ops.Scan, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    _same_shape(x, y)
-    _combines(op.kind, x)
-    _distinct_dims([op.axis], x.rank)
-
-
-@_check.register
-def _store(op: ops.Store, operands: Values, results: Values) -> None:
-    (x,), (y,) = operands, results
-    _same_dtype(x, y)
-    _same_shape(x, y)
-    steps = zip(y.shape, y.tensor.strides or (), strict=True)
-    _require(y.numel == 0 or all(n == 1 or step != 0 for n, step in steps), "its strides overlap")
-
-
-@_check.register
-def _view(op: ops.View, operands: Values, results: Values) -> None:
-    (base,), (y,) = operands, results
-    _same_dtype(base, y)
-    _require(base.in_memory, "the base is not in memory")
-
-
-@_check.register
-def _write(op: ops.Write, operands: Values, results: Values) -> None:
-    (target, x), (y,) = operands, results
-    _require(isinstance(target.node.op, ops.Input), "the target is not an input")
-    _same_dtype(target, x)
-    _same_shape(target, x)
-    _require(y.type == target.type, "the result is not typed as the target")
-
-
-@_check.register
-def _call(op: ops.Call, operands: Values, results: Values) -> None:
-    _require(all(x.in_memory for x in operands), "an operand is not in memory")
-    _require(len(op.paths) == len(results), "there is not one path for each result")
-    numbers = {x.number for x in leaves((op.args, op.kwargs)) if isinstance(x, ops.Operand)}
-    _require(numbers <= set(range(len(operands))), "an argument names no operand")
-    _require(op.kind != "fallback" or op.reason, "a fallback gives no reason")
+        case ops.Store(), [_], [y]:
+            layout = zip(y.shape, y.tensor.strides or (), strict=True)
+            is_apart = y.numel == 0 or all(n == 1 or step != 0 for n, step in layout)
+            _require(is_apart, "its strides overlap")
+        case ops.View(), [base], [_]:
+            _require(base.in_memory, "the base is not in memory")
+        case ops.Write(), [target, x], [y]:
+            _require(isinstance(target.node.op, ops.Input), "the target is not an input")
+            _same_dtype(target, x)
+            _same_shape(target, x)
+            _require(y.type == target.type, "the result is not typed as the target")
+        case ops.Call() as call, _, _ if len(results) == len(call.paths):
+            _require(all(x.in_memory for x in operands), "an operand is not in memory")
+            named = (x for x in leaves((call.args, call.kwargs)) if isinstance(x, ops.Operand))
+            _require(all(x.number < len(operands) for x in named), "an argument names no operand")
+            _require(call.kind != "fallback" or call.reason, "a fallback gives no reason")
+        case _:
+            raise InvalidArtifact("no such op takes these operands and has these results")

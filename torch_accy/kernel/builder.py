@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -19,14 +18,8 @@ from torch_accy.kernel.ir import Function, TileShape, Var
 # A number beside a `Var` stands for a constant of its dtype.
 Arg: TypeAlias = "Var | bool | int | float"
 
-_INTEGER_FOLDS: dict[Op, Callable[..., int]] = {
-    ew.ADD: operator.add,
-    ew.SUB: operator.sub,
-    ew.MUL: operator.mul,
-    ew.NEG: operator.neg,
-    ew.AND: operator.and_,
-    ew.MINIMUM: min,
-}
+_INTEGER_FOLDS = {op: f for op, f in ew.ON_NUMBERS.items() if not isinstance(op, ew.Compare)}
+_INTEGER_FOLDS[ew.MINIMUM] = min
 _RIGHT_IDENTITIES: dict[Op, int] = {ew.ADD: 0, ew.SUB: 0, ew.MUL: 1, ew.TRUNC_DIVIDE: 1}
 
 

@@ -70,9 +70,8 @@ def _random_bits(b: KernelBuilder, seed: Var, draw: Var, position: Var) -> Var:
     zero = high = b.constant(0, torch.int32)
     if counter.dtype == torch.int64:
         high = b.convert(b.apply(ew.SHIFT_RIGHT, counter, 32), torch.int32)
-    words = b.emit(
-        ir.Philox(), (seed, b.convert(counter, torch.int32), high, draw, zero), zero.dtype
-    )
+    low = b.convert(counter, torch.int32)
+    words = b.emit(ir.Philox(), (seed, low, high, draw, zero), torch.int32)
     first, second, third, fourth = (b.emit(ir.Word(n), [words], torch.int32) for n in range(4))
     even = named(b.apply(ew.EQ, b.apply(ew.AND, position, 1), 0), "even")
     early = b.apply(ew.EQ, b.apply(ew.AND, position, 2), 0)

@@ -13,6 +13,7 @@ import torch
 
 from torch_accy.errors import Origin
 from torch_accy.ir.graph import Op
+from torch_accy.ir.ops import Unique
 
 TileShape = tuple[int, ...]  # () is a scalar
 
@@ -30,14 +31,13 @@ class Var:
 
 
 @dataclass(frozen=True, eq=False)
-class Argument(Op):
+class Argument(Unique):
     """A parameter of a function, or of a loop's body."""
 
     pointer: bool = False  # to the dtype
     multiple_of: int = 1  # of the address in bytes, or of the integer
 
 
-@dataclass(frozen=True)
 class BlockId(Op):
     pass
 
@@ -64,7 +64,6 @@ class Multiple(Op):
     of: int
 
 
-@dataclass(frozen=True)
 class Pointer(Op):
     """(address) -> a pointer to the result's dtype."""
 
@@ -76,7 +75,6 @@ class Load(Op):
     zero_fill: bool = False
 
 
-@dataclass(frozen=True)
 class Transpose(Op):
     pass
 
@@ -96,12 +94,10 @@ class Fold(Op):
     combine: str  # "sum", or a helper
 
 
-@dataclass(frozen=True)
 class Prefix(Fold):
     """(x) -> the running result along `dim`."""
 
 
-@dataclass(frozen=True)
 class Philox(Op):
     """(seed, four counters) -> four words, which `Word` takes apart."""
 
@@ -116,13 +112,11 @@ class Invoke(Op):
     helper: str
 
 
-@dataclass(frozen=True)
 class Carried(Op):
     """(loop, one of its body's parameters) -> that parameter's value when the loop has ended."""
 
 
-@dataclass(frozen=True, eq=False)
-class Effect(Op):
+class Effect(Unique):
     """An op that stays where it is put, even if nothing uses it."""
 
 
@@ -140,7 +134,6 @@ class Assert(Effect):
     message: str
 
 
-@dataclass(frozen=True, eq=False)
 class Barrier(Effect):
     pass
 
@@ -150,7 +143,6 @@ class Region(Effect):
     body: list[Var] = field(default_factory=list)
 
 
-@dataclass(frozen=True, eq=False)
 class Branch(Region):
     """(condition): runs its body if the scalar condition holds."""
 

@@ -8,17 +8,8 @@ from torch_accy.kernel.ir import Function, Kernel
 
 LONGEST_CHAIN = 63
 
-_BLOCK_LEVEL = (
-    ir.BlockId,
-    ir.Lanes,
-    ir.Expand,
-    ir.Load,
-    ir.Fold,
-    ir.Dot,
-    ir.Store,
-    ir.Assert,
-    ir.Barrier,
-)
+_ON_TILES = ir.BlockId | ir.Lanes | ir.Expand | ir.Fold | ir.Dot
+_BLOCK_LEVEL = _ON_TILES | ir.Load | ir.Store | ir.Assert | ir.Barrier
 
 
 def reached_helpers(kernel: Kernel) -> list[Function]:

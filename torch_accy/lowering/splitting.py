@@ -10,7 +10,7 @@ from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
 from torch_accy.ir.graph import Graph, Node, Type, Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, ceil_div, hint, normal, product, round_up_quotient
+from torch_accy.ir.sizes import Size, ceil_div, hint, normal, product
 from torch_accy.lowering.layouts import Layouts
 from torch_accy.lowering.schedule import GRAIN, power_of_two, resident_threads
 from torch_accy.passes.rewrite import rewrite
@@ -141,7 +141,7 @@ def _kept_and_reduced(node: Node) -> tuple[Size, Size]:
 
 
 def _chunk(length: Size, parts: int, grain: int) -> Size:
-    return normal(round_up_quotient(length, parts * grain) * grain)
+    return normal(ceil_div(length, parts * grain) * grain)
 
 
 def _regions(graph: Graph) -> dict[Node, Node]:

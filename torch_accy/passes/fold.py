@@ -1,9 +1,7 @@
 """Local rewrites that change no value: not a NaN, an infinity or the sign of a zero."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -14,24 +12,6 @@ from torch_accy.ir.dtypes import FLOATS, NARROW_FLOATS
 from torch_accy.ir.graph import Node, Op, Value
 from torch_accy.passes.match import before_spreading, long_dims, number, only_moves_unit_dims
 
-# Python computes these as a kernel does, once the result is rounded or wrapped to its dtype.
-_ON_NUMBERS: dict[Op, Callable[..., Any]] = {
-    ew.NEG: operator.neg,
-    ew.ABS: abs,
-    ew.ADD: operator.add,
-    ew.SUB: operator.sub,
-    ew.MUL: operator.mul,
-    ew.NOT: lambda x: not x if isinstance(x, bool) else ~x,
-    ew.AND: operator.and_,
-    ew.OR: operator.or_,
-    ew.XOR: operator.xor,
-    ew.EQ: operator.eq,
-    ew.NE: operator.ne,
-    ew.LT: operator.lt,
-    ew.LE: operator.le,
-    ew.GT: operator.gt,
-    ew.GE: operator.ge,
-}
 # The right operands, as they are spelled, that give back the left one and that give themselves.
 _NEUTRAL: dict[Op, set[str]] = {
     ew.ADD: {"0", "-0.0"},
@@ -83,8 +63,8 @@ def _elementwise(
     g: Builder, op: ew.Elementwise, operands: tuple[Value, ...], y: Value
 ) -> Value | None:
     numbers = [number(x) for x in operands]
-    if None not in numbers and op in _ON_NUMBERS:
-        return g.constant(_ON_NUMBERS[op](*numbers), y.dtype, y.shape)
+    if None not in numbers and op in ew.ON_NUMBERS:
+        return g.constant(ew.ON_NUMBERS[op](*numbers), y.dtype, y.shape)
     if op.arity != 2:
         return None
     (x, other), (left, right) = operands, numbers
@@ -161,6 +141,5 @@ def _sum_of_one_hot(g: Builder, x: Value, axes: tuple[int, ...], y: Value) -> Va
         value = g.convert(value, dtype, soft=soft)
     if value.dtype in FLOATS:
         value = g.add(value, 0.0)  # as in the sum, a negative zero loses its sign
-    return g.select(
-        g.apply(ew.AND, g.apply(ew.GE, at, 0), g.apply(ew.LT, at, x.shape[axis])), value, 0
-    )
+    is_within = g.apply(ew.AND, g.apply(ew.GE, at, 0), g.apply(ew.LT, at, x.shape[axis]))
+    return g.select(is_within, value, 0)
