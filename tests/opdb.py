@@ -11,6 +11,7 @@ import argparse
 import gc
 import json
 import math
+import os
 import random
 import sys
 import time
@@ -150,7 +151,8 @@ def is_as_accurate(sample, number, want, got):
         return torch.tensor(False)
     rtol, atol = TOLERANCES[want.dtype]
     worst = (want.double() - truth).abs().nan_to_num(0, 0).max().item()
-    return torch.isclose(got.double(), truth, rtol, atol + worst, equal_nan=True)
+    is_rounded = got == truth.to(got.dtype)  # an infinity, where the dtype cannot hold the result
+    return is_rounded | torch.isclose(got.double(), truth, rtol, atol + worst, equal_nan=True)
 
 
 def check(sample, compiler=kernels):
@@ -225,6 +227,8 @@ def main():
     parser.add_argument("--log", type=Path)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    # That pass of PyTorch's expects each symbolic size to be an input, as only Dynamo makes it.
+    os.environ["TENSORIFY_PYTHON_SCALARS"] = "0"
     compiler = COMPILERS[options.compiler]
     shard, shards = map(int, options.shard.split("/"))
     deadline = time.monotonic() + options.seconds

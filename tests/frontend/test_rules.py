@@ -38,6 +38,14 @@ def test_scalars_are_narrowed_only_for_comparisons():
     assert bound.value == torch.tensor(0.3).bfloat16().item()
 
 
+def test_evenly_spaced_integers_do_not_fall_short():
+    def fn(x):
+        return x + torch.linspace(0, 7, 50, dtype=torch.uint8)
+
+    x = torch.zeros(50, dtype=torch.uint8)
+    assert torch.equal(in_kernels(fn)[0](x), fn(x))
+
+
 def test_float8_is_moved_and_cast():
     def fn(x):
         narrow = x.to(torch.float8_e4m3fn)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_accy.aten import calls, strided
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten, find_rule
-from torch_accy.ir.dtypes import computed_as
+from torch_accy.ir.dtypes import INTEGERS, computed_as
 from torch_accy.torch_private import (
     core_aten_decompositions,
     get_decompositions,
@@ -47,6 +47,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for mode, rank in itertools.product(("reflection", "replication"), (2, 3)):
         pad = getattr(aten, f"{mode}_pad{rank}d").default
         offered[pad] = _in_eagers_layout(offered[pad], rank + 2)
+    offered[aten.linspace.default] = _in_eagers_precision(offered[aten.linspace.default])
     return {op: decomposition for op, decomposition in offered.items() if _is_taken(op)} | {
         aten._softmax.default: _softmax,
         aten._softmax_backward_data.default: _softmax_backward,
@@ -71,6 +72,19 @@ def _in_eagers_layout(pad: Callable[..., Tensor], rank: int) -> Callable[..., Te
         return y.contiguous(memory_format=suggest_memory_format(x)) if is_kept else y
 
     return padded
+
+
+def _in_eagers_precision(linspace: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The CPU spaces integers in float64, and a GPU in float32, as the decomposition does."""
+
+    def spaced(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
+        y = linspace(start, end, steps, **options)
+        if y.device.type != "cpu" or y.dtype not in INTEGERS:
+            return y
+        ends = map(torch.sym_int, (start, end))
+        return linspace(*ends, steps, **options | {"dtype": torch.float64}).to(y.dtype)
+
+    return spaced
 
 
 def _wide(x: Tensor) -> Tensor:
