@@ -9,6 +9,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.gpu.roofline import Ceilings, Work
 from benchmarks.gpu.timing import Timing
 
+_NEAR = 1.3  # workloads whose intensities are within this factor share a label
 _STYLES = {
     "accy": {"color": "#0072b2", "marker": "o"},
     "inductor": {"color": "#d55e00", "marker": "s"},
@@ -70,15 +71,17 @@ def _roofline(axes: Any, entries: list[Entry]) -> None:
         if some := [entry for entry in entries if contender in entry.times]:
             ys = [entry.teraflops(entry.times[contender].median) for entry in some]
             axes.scatter([x.intensity for x in some], ys, s=18, alpha=0.8, label=contender, **style)
-    numbers: dict[str, list[str]] = {}  # workloads of one intensity share a label
+    labels: list[tuple[Entry, list[str]]] = []
     for number, entry in enumerate(entries, 1):
-        numbers.setdefault(f"{entry.intensity:.2g}", []).append(str(number))
-    for label in numbers.values():
-        entry = entries[int(label[0]) - 1]
+        if not labels or entry.intensity > _NEAR * labels[-1][0].intensity:
+            labels.append((entry, []))
+        labels[-1][1].append(str(number))
+    for entry, label in labels:
         roof = entry.intensity, entry.teraflops(entry.ceilings.least_microseconds(entry.work))
         place = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center", "rotation": 90}
         axes.annotate(", ".join(label), roof, fontsize=7, **place)
     axes.set(xscale="log", yscale="log", xlabel="operations for each byte", ylabel="TFLOP/s")
+    axes.margins(y=0.15)
     axes.set_title("Roofline, under the card's measured copy and bfloat16 product")
     axes.legend(loc="lower right")
 

@@ -55,18 +55,19 @@ class _Log:
 
 
 def pytest_addoption(parser: Any) -> None:
-    parser.addoption("--outcomes", type=Path, help="a log of tests, to add to and to go on from")
+    """The value stays a string, because older xdist sends every option to its processes."""
+    parser.addoption("--outcomes", help="a log of tests, to add to and to go on from")
 
 
 def pytest_configure(config: Any) -> None:
     """Under xdist the first process hears of every test, so it alone writes."""
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Log(config.getoption("outcomes")))
+        config.pluginmanager.register(_Log(Path(config.getoption("outcomes"))))
 
 
 def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
     """Those that failed before come first."""
-    known = outcomes(config.getoption("outcomes"))
+    known = outcomes(Path(config.getoption("outcomes")))
     done = {test for test, outcome in known.items() if outcome != "failed"}
     config.hook.pytest_deselected(items=[item for item in items if item.nodeid in done])
     left = (item for item in items if item.nodeid not in done)
