@@ -50,9 +50,6 @@ class Stages:
         return f"Please report it, with the script that reproduces it: {path}"
 
 
-Stage = Stages
-
-
 def _origin_at(fault: Exception) -> Origin | None:
     """The origin of the node, step or kernel that the innermost frame was working on."""
     for frame, _ in reversed(list(traceback.walk_tb(fault.__traceback__))):

@@ -20,7 +20,6 @@ from torch_accy.program import Program
 from torch_accy.runtime.executor import Executor
 from torch_accy.target import FIRST_ARCH, find_target
 from torch_accy.triton_emit.host import emit_host
-from torch_accy.variants import chooser  # noqa: F401
 
 log = logging.getLogger("torch_accy")
 

@@ -134,6 +134,7 @@ FakeTensor = torch._subclasses.FakeTensor
 FakeTensorMode = torch._subclasses.FakeTensorMode
 outside_fake_mode = torch._subclasses.fake_tensor.unset_fake_temporarily
 tracing_context = torch._guards.TracingContext.try_get
+GRAPH_BREAK_LOG = "torch._dynamo.symbolic_convert.__graph_breaks"
 
 
 def register_backend(name: str, backend: Any) -> None:

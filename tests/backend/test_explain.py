@@ -46,6 +46,7 @@ def test_the_dict():
         "launches": 1,
         "bytes": 2 * size,
         "peak_bytes": size,
+        "graph_breaks": [],
         "graphs": [{"role": "inference"}],
     }
     assert {key: found[key] for key in expected} == expected
@@ -53,6 +54,7 @@ def test_the_dict():
     assert 8 <= step.pop("registers") <= 255
     assert step.pop("threads") in (128, 256, 512)
     assert 16 <= step.pop("resident_warps") <= 64
+    assert step.pop("estimated_seconds") == found["estimated_seconds"] > 0
     assert step == {
         "kind": "row",
         "name": "softmax",
@@ -60,6 +62,7 @@ def test_the_dict():
         "location": f"test_explain.py:{softmax.__code__.co_firstlineno + 1}",
         "bytes": 2 * size,
         "requested_bytes": 2 * size,
+        "held_bytes": size,
         "blocks": 64,
         "spill_bytes": 0,
         "low_occupancy": [],

@@ -1,1 +1,1 @@
-"""`explain`: the plans of a call, as a table and as a dict."""
+"""`explain`: the plans of a call, as a table, a dict and a page."""

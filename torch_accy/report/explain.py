@@ -16,14 +16,17 @@ from torch_accy.devices import device_of
 from torch_accy.failures import Stages
 from torch_accy.joint.logits import whole_logits_bytes
 from torch_accy.options import Options
+from torch_accy.report.breaks import graph_breaks
 from torch_accy.report.isolation import compiled_once
 from torch_accy.report.journal import Journal, undoing
 from torch_accy.report.model import GraphReport
 from torch_accy.report.peak import Ledger
 from torch_accy.report.report import Report
-from torch_accy.report.steps import Steps, sizes_of
-from torch_accy.report.suggestions import suggestions
+from torch_accy.report.steps import Steps, misaligned, sizes_of
+from torch_accy.report.text import megabytes
 from torch_accy.target import TARGETS, Target, find_target
+
+_LARGE_LOGITS = 1 / 50  # of the card's memory; their gradient takes as much again
 
 
 def explain(
@@ -31,12 +34,9 @@ def explain(
 ) -> Callable[..., Report]:
     """A function that takes `fn`'s arguments and reports what the compiled `fn` would launch.
 
-    With `backward`, that includes the gradients of every output. `dynamic` is as for
-    `torch.compile`, and `options` are the backend's. With no GPU, the target "auto" is the H100.
-
+    With `backward`, that includes the gradients of every output. `options` are the backend's.
     No kernel runs. The graphs run op by op, so that Python code between them sees true values,
-    and then their effects on tensors, gradients and random state are undone. Meta and fake
-    tensors take no memory. PyTorch picks some ops by device: it fuses no attention on meta.
+    and then their effects are undone. See docs/report.md.
     """
     parsed = Options.parse(options=options)
 
@@ -48,11 +48,12 @@ def explain(
         with undoing(modules) as journal, next(modes, contextlib.nullcontext()):
             journal.watch(given)
             recorder, start = _Recorder(parsed, journal), torch_private.next_autograd_number()
-            with compiled_once(fn, recorder, dynamic) as compiled:
+            with compiled_once(fn, recorder, dynamic) as compiled, graph_breaks() as breaks:
                 outputs = compiled(*args, **kwargs)
                 if backward:
                     _run_backward(outputs, start)
-        return recorder.report()
+        name = getattr(fn, "__qualname__", type(torch_private.uncompiled(fn)).__name__)
+        return replace(recorder.report(), graph_breaks=tuple(breaks.items()), name=name)
 
     return report
 
@@ -69,7 +70,7 @@ class _Recorder:
         self._logits_bytes = 0
 
     def report(self) -> Report:
-        graphs, advice = tuple(self._graphs), suggestions(self._logits_bytes, self._target)
+        graphs, advice = tuple(self._graphs), _suggestions(self._logits_bytes, self._target)
         return Report(self._target.name, graphs, self._ledger.peak, self._seconds, advice)
 
     def __call__(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -95,9 +96,11 @@ class _Recorder:
         self._logits_bytes = max(self._logits_bytes, whole_logits_bytes(stages.gm.graph))
 
         def run(args: list[Any]) -> Any:
-            sizes = sizes_of(plan, args)
-            self._graphs.append(GraphReport(role, tuple(steps.launched(args, sizes))))
-            return self._ledger.run(plan, sizes, _op_by_op(stages.gm), args)
+            sizes, skewed = sizes_of(plan, args), misaligned(plan, args)
+            position = len(self._graphs)  # before the bodies that it calls
+            outputs, held = self._ledger.run(plan, sizes, stages.gm, args)
+            self._graphs.insert(position, GraphReport(role, steps.launched(sizes, skewed, held)))
+            return outputs
 
         return run
 
@@ -108,17 +111,13 @@ class _Recorder:
         return result
 
 
-def _op_by_op(gm: fx.GraphModule) -> Callable[[list[Any]], Any]:
-    interpreter = fx.Interpreter(gm)
-    interpreter.extra_traceback = False
-
-    def run(args: list[Any]) -> Any:
-        try:
-            return interpreter.boxed_run(args)
-        finally:
-            interpreter.env.clear()
-
-    return run
+def _suggestions(logits_bytes: int, target: Target) -> tuple[str, ...]:
+    if (share := logits_bytes / target.memory_bytes) < _LARGE_LOGITS:
+        return ()
+    return (
+        f"The logits of a cross-entropy take {megabytes(logits_bytes)} MB, {share:.0%} of the "
+        "card. With `chunk_logits` they never exist whole, and backward repeats one matmul.",
+    )
 
 
 def _target(options: Options, device: torch.device) -> Target:

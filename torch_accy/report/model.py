@@ -1,90 +1,82 @@
 """The parts of a report: runs of graphs, and their steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch_accy.artifact import KernelSource, Launch
+from torch_accy.errors import Origin
 from torch_accy.report import occupancy
 from torch_accy.runtime import cubin
 from torch_accy.target import Target
 
 
-class _Compiled(NamedTuple):
-    launch: Launch
-    code: cubin.Cubin
-    target: Target
-
-    @property
-    def footprint(self) -> tuple[int, int, int, Target]:
-        return self.launch.source.threads, self.code.registers, self.code.shared_bytes, self.target
-
-
 @dataclass(frozen=True)
 class StepReport:
-    """One launch."""
+    """One launch. Steps are equal if they do the same work, wherever they stand in a plan."""
 
     kind: str  # a kernel kind, "library", "fallback", or the "upload" of a batch's table
     name: str
-    ops: tuple[str, ...]
     location: str
+    origins: tuple[Origin, ...]
     bytes: int  # distinct ones; a further pass over them counts again
+    estimated_seconds: float
+    target: Target
     launch: Launch | None = None  # the variant that this call chooses
-    target: Target | None = None
     apart: tuple[tuple[str, str], ...] = ()  # earlier kernels that it did not join, and why
     reason: str = ""  # why a fallback is one
     requested_bytes: int | None = None  # what a kernel's blocks ask for, repeats included
+    follows: frozenset[int] = field(default=frozenset(), compare=False)  # the steps that it reads
+    held_bytes: int = field(default=0, compare=False)  # by all graphs, while it runs
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(origin.op for origin in self.origins if origin.op))
 
     @cached_property
-    def _compiled(self) -> _Compiled | None:
+    def _running(self) -> Launch | None:
         """What runs, which only compiling tells: a variant that spills gives way to another."""
-        if self.launch is None or self.target is None:
-            return None
-        launch = cubin.without_spills(self.launch, self.target.arch)
-        return _Compiled(launch, cubin.build(launch.source, self.target.arch), self.target)
+        return self.launch and cubin.without_spills(self.launch, self.target.arch)
 
     @property
     def kernel(self) -> KernelSource | None:
-        return self._compiled.launch.source if self._compiled else None
+        return self._running.source if self._running else None
 
     @property
     def blocks(self) -> int | None:
-        return self._compiled.launch.blocks if self._compiled else None
+        return self._running.blocks if self._running else None
 
     @property
     def resources(self) -> tuple[int, int] | tuple[None, None]:
         """Registers and spilled bytes of each thread. Asking for them compiles the kernel."""
-        if self._compiled is None:
-            return None, None
-        return self._compiled.code.registers, self._compiled.code.spill_bytes
+        code = self.kernel and cubin.build(self.kernel, self.target.arch)
+        return (code.registers, code.spill_bytes) if code else (None, None)
 
     @property
     def resident_warps(self) -> int | None:
-        return occupancy.resident_warps(*self._compiled.footprint) if self._compiled else None
+        return occupancy.resident_warps(*self._footprint(self.kernel)) if self.kernel else None
 
     @property
     def low_occupancy(self) -> tuple[str, ...]:
         """Why a kernel that moves much has too few blocks or warps to fill the card, if it has."""
         exempt = self.bytes <= occupancy.LARGE_BYTES or self.kind in occupancy.TENSOR_CORE_KINDS
-        if exempt or (compiled := self._compiled) is None:
+        if exempt or (run := self._running) is None:
             return ()
-        return tuple(occupancy.shortfalls(self.kind, compiled.launch.blocks, *compiled.footprint))
+        return tuple(occupancy.shortfalls(self.kind, run.blocks, *self._footprint(run.source)))
+
+    def _footprint(self, kernel: KernelSource) -> tuple[int, int, int, Target]:
+        code = cubin.build(kernel, self.target.arch)
+        return kernel.threads, code.registers, code.shared_bytes, self.target
 
     def to_dict(self) -> dict[str, Any]:
         registers, spill_bytes = self.resources
-        return {
-            "kind": self.kind,
-            "name": self.name,
+        plain = "kind name location bytes requested_bytes estimated_seconds held_bytes blocks"
+        return {key: getattr(self, key) for key in (*plain.split(), "resident_warps")} | {
             "ops": list(self.ops),
-            "location": self.location,
-            "bytes": self.bytes,
-            "requested_bytes": self.requested_bytes,
             "source": self.kernel and self.kernel.text,
             "threads": self.kernel and self.kernel.threads,
-            "blocks": self.blocks,
             "registers": registers,
             "spill_bytes": spill_bytes,
-            "resident_warps": self.resident_warps,
             "low_occupancy": list(self.low_occupancy),
             "apart": [{"from": name, "reason": reason} for name, reason in self.apart],
             "reason": self.reason or None,
@@ -95,7 +87,7 @@ class StepReport:
 class GraphReport:
     """One run of a graph."""
 
-    role: str  # "forward", "backward" or "inference"
+    role: str  # "forward", "backward", "inference", or the "body" of a branch or a loop
     steps: tuple[StepReport, ...]
 
     @property

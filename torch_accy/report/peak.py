@@ -1,9 +1,8 @@
 """The most memory that a sequence of plans holds at once."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_accy.ir.graph import Value
@@ -21,14 +20,15 @@ class Ledger:
         self.peak = 0
         self._kept: dict[StorageWeakRef, int] = {}
 
-    def run(
-        self, plan: Plan, sizes: Hints, graph: Callable[[list[Any]], Any], args: list[Any]
-    ) -> Any:
-        """Returns `graph(args)`, which empties `args`, and books what `plan` would hold."""
+    def run(self, plan: Plan, sizes: Hints, gm: fx.GraphModule, args: list[Any]) -> tuple[Any, Any]:
+        """Runs `gm` op by op, which empties `args`. Gives its outputs, and what each step holds."""
         self._kept = {storage: n for storage, n in self._kept.items() if not storage.expired()}
         live = sum(self._kept.values())
         given = {buffer: _storage(x) for buffer, x in given_tensors(plan, args).items()}
-        outputs = graph(args)
+        interpreter = fx.Interpreter(gm)
+        interpreter.extra_traceback = False
+        outputs, levels = interpreter.boxed_run(args), []
+        interpreter.env.clear()
 
         # A storage may come in as several buffers. It goes with the last of them.
         freed = (buffer for lifetime in plan.lifetimes for buffer in lifetime.frees)
@@ -40,13 +40,14 @@ class Ledger:
             new = {buffer: _bytes(buffer, sizes) for buffer in (*lifetime.allocates, *results)}
             held |= new | {buffer: held.pop(old, 0) for buffer, old in lifetime.reuses}
             live += sum(new.values())
-            self.peak = max(self.peak, live)
+            levels.append(live)
             live -= sum(held.pop(buffer, 0) for buffer in frees)
 
         for value, output in zip(plan.graph.outputs, outputs, strict=True):
             if isinstance(value, Value) and (n := held.pop(plan.places[value].buffer.memory, 0)):
                 self._kept[_storage(output)] = n
-        return outputs
+        self.peak = max(self.peak, *levels)
+        return outputs, levels
 
 
 def _frees(plan: Plan) -> list[list[Buffer]]:

@@ -1,21 +1,27 @@
 """What `explain` returns."""
 
+import html
 from dataclasses import dataclass
 from typing import Any
 
+from torch_accy.errors import Origin
 from torch_accy.report.model import GraphReport
-from torch_accy.report.text import format_graphs, megabytes
+from torch_accy.report.page import format_page
+from torch_accy.report.text import format_graphs, megabytes, printable
+from torch_accy.runtime import cubin, workers
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The work of one call. `print` it, or take `to_dict()`; either compiles its kernels."""
+    """The work of one call. `print`, `to_dict()` and `to_html()` each compile its kernels."""
 
     target: str
     graphs: tuple[GraphReport, ...]  # in the order that they run, each as often as it runs
     peak_bytes: int  # the most that the graphs hold at once, beyond what existed before the call
     compile_seconds: float  # AOTAutograd and planning, without Dynamo and Triton
     suggestions: tuple[str, ...] = ()  # options that would help this call
+    graph_breaks: tuple[tuple[Origin, str], ...] = ()  # each with its cause
+    name: str = ""  # of what was called
 
     @property
     def launches(self) -> int:
@@ -25,22 +31,42 @@ class Report:
     def bytes(self) -> int:
         return sum(graph.bytes for graph in self.graphs)
 
+    @property
+    def estimated_seconds(self) -> float:
+        return sum(step.estimated_seconds for graph in self.graphs for step in graph.steps)
+
+    def _build(self) -> None:
+        """Compiles side by side what would else be compiled in turn."""
+        steps = (step for graph in self.graphs for step in graph.steps)
+        kernels = {(step.launch.source, step.target.arch) for step in steps if step.launch}
+        list(workers.threads().map(lambda kernel: cubin.build(*kernel), kernels))
+
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "target": self.target,
-            "launches": self.launches,
-            "bytes": self.bytes,
-            "peak_bytes": self.peak_bytes,
-            "compile_seconds": self.compile_seconds,
+        self._build()
+        totals = "target launches bytes peak_bytes estimated_seconds compile_seconds".split()
+        return {key: getattr(self, key) for key in totals} | {
+            "graph_breaks": [{"location": x.location, "reason": r} for x, r in self.graph_breaks],
             "graphs": [graph.to_dict() for graph in self.graphs],
         }
+
+    def to_html(self) -> str:
+        """A whole page, which needs no other file and no network."""
+        self._build()
+        return format_page(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, the page and the notebook share no styles, ids or scripts."""
+        frame = 'title="Report" sandbox="allow-scripts" style="width:100%;height:760px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def __repr__(self) -> str:
         return f"<Report for {self.target}: launches={self.launches}, bytes={self.bytes}>"
 
     def __str__(self) -> str:
+        self._build()
         summary = (
             f"Plan for {self.target}: launches {self.launches}, moved {megabytes(self.bytes)} MB, "
             f"peak {megabytes(self.peak_bytes)} MB, compiled in {self.compile_seconds:.1f} s"
         )
-        return "\n".join([summary, *self.suggestions, *format_graphs(self.graphs)])
+        breaks = (printable(f"Graph break at {x.location}: {why}") for x, why in self.graph_breaks)
+        return "\n".join([summary, *self.suggestions, *breaks, *format_graphs(self.graphs)])

@@ -1,13 +1,15 @@
 """A plan and the arguments of one run -> the steps that it launches."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from torch_accy import pipeline, torch_private
-from torch_accy.failures import Stage
+from torch_accy import torch_private, variants
+from torch_accy.aten.calls import REGIONS
+from torch_accy.failures import Stages
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Hints, hint
@@ -15,11 +17,10 @@ from torch_accy.ir.symbols import bindings
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.plan import CallStep, KernelStep, Plan
 from torch_accy.report.model import StepReport
-from torch_accy.report.requests import requested_bytes
-from torch_accy.report.traffic import Region, call_traffic
+from torch_accy.report.timing import call_products, kernel_products, seconds
+from torch_accy.report.traffic import Region, call_traffic, requested_bytes
 from torch_accy.runtime.executor import ALIGNMENT
-
-_WORD_BYTES = 8
+from torch_accy.tuning.tables import Tables
 
 
 def sizes_of(plan: Plan, args: Sequence[Any]) -> Hints:
@@ -38,70 +39,78 @@ def given_tensors(plan: Plan, args: Sequence[Any]) -> dict[Buffer, Tensor]:
     return {plan.places[x].buffer: arg for x, arg in pairs if isinstance(x, Value) and x.type}
 
 
+def misaligned(plan: Plan, args: Sequence[Any]) -> set[Buffer]:
+    return {buffer for buffer, x in given_tensors(plan, args).items() if _address(x) % ALIGNMENT}
+
+
 class Steps:
     """Describes the runs of one plan."""
 
-    def __init__(self, plan: Plan, stage: Stage) -> None:
+    def __init__(self, plan: Plan, stage: Stages) -> None:
         self._plan, self._stage = plan, stage
-        self._chooser = functools.cache(pipeline.chooser)
+        advice = Tables.of(stage.options).advise
+        self._chooser = functools.cache(lambda template: variants.chooser(template, advice))
         kernels = [step for step in plan.steps if isinstance(step, KernelStep)]
-        self._templates = list(dict.fromkeys(step.template for step in kernels))
+        self._numbers = {t: n for n, t in enumerate(dict.fromkeys(s.template for s in kernels))}
         self._writers = {buffer: step.template.name for step in kernels for buffer in step.writes}
 
-    def launched(self, args: Sequence[Any], sizes: Hints) -> Iterator[StepReport]:
-        given = given_tensors(self._plan, args)
-        misaligned = {buffer for buffer, x in given.items() if _address(x) % ALIGNMENT}
-        for step in self._plan.steps:
+    def launched(
+        self, sizes: Hints, skewed: set[Buffer], held: Sequence[int]
+    ) -> tuple[StepReport, ...]:
+        reports: list[StepReport] = []
+        makers: dict[Buffer, frozenset[int]] = {}  # a step that launches nothing passes its own on
+        for step, level in zip(self._plan.steps, held, strict=False):
+            pieces = (piece for buffer in step.reads for piece in buffer.written_as)
+            follows = frozenset(n for piece in pieces for n in makers.get(piece, ()))
             if isinstance(step, KernelStep):
-                aligned = not any(buffer.memory in misaligned for buffer in step.tensors)
-                yield from self._kernel(step, aligned, sizes)
-            elif isinstance(step, CallStep) and step.call.kind != "host":
-                yield self._call(step, sizes)
+                own = self._kernel(step, skewed.isdisjoint(b.memory for b in step.tensors), sizes)
+            else:
+                assert isinstance(step, CallStep)
+                own = [] if step.call.kind == "host" else [self._call(step, sizes)]
+            for report in own:
+                reports.append(replace(report, follows=follows, held_bytes=level))
+                follows = frozenset([len(reports) - 1])
+            makers |= dict.fromkeys(step.writes, follows)
+        return tuple(reports)
 
-    def _kernel(self, step: KernelStep, aligned: bool, sizes: Hints) -> Iterator[StepReport]:
-        template = step.template
+    def _kernel(self, step: KernelStep, aligned: bool, sizes: Hints) -> list[StepReport]:
+        template, target, location = step.template, self._plan.target, step.origin.location
         values = tuple(hint(size, sizes) for size in template.sizes)
-        number = self._templates.index(template)
-        with self._stage("kernel", f"kernel({number}, {aligned}, {values})"):
+        with self._stage("kernel", f"kernel({self._numbers[template]}, {aligned}, {values})"):
             launch = self._chooser(template)(aligned, values)
-        if launch.blocks and (table := launch.table):
-            size = _WORD_BYTES * (len(table.words) + len(table.offsets))
-            yield StepReport("upload", f"table of {template.name}", (), step.origin.location, size)
-        if launch.blocks:
-            yield StepReport(
-                template.kind,
-                template.name,
-                tuple(dict.fromkeys(origin.op for origin in step.origins if origin.op)),
-                step.origin.location,
-                step.bytes,
-                launch,
-                self._plan.target,
-                tuple((self._writers.get(other, "a kernel"), why) for other, why in step.apart),
-                requested_bytes=requested_bytes(template, sizes),
-            )
+        time = seconds(target, step.bytes, *kernel_products(template.pieces[0].domain, sizes))
+        apart = tuple((self._writers.get(other, "a kernel"), why) for other, why in step.apart)
+        facts = template.kind, template.name, location, step.origins, step.bytes, time, target
+        own = [StepReport(*facts, launch, apart, requested_bytes=requested_bytes(template, sizes))]
+        if table := launch.table:
+            name, size = f"table of {template.name}", 8 * (len(table.words) + len(table.offsets))
+            own.insert(0, StepReport("upload", name, location, (), size, 0.0, target))
+        return own if launch.blocks else []
 
     def _call(self, step: CallStep, sizes: Hints) -> StepReport:
-        call, places = step.call, self._plan.places
+        call, places, target = step.call, self._plan.places, self._plan.target
         operands = [_region(places[x], sizes) for x in step.node.operands]
         args, kwargs = torch_private.tree_map_only(
             ops.Operand, lambda operand: operands[operand.number], (call.args, call.kwargs)
         )
         results = [_region(buffer.whole, sizes) for buffer in step.writes]
         read, written = call_traffic(call.target, args, kwargs, results)
-        moved, location = read.total() + written.total(), step.origin.location
-        return StepReport(call.kind, call.name, (call.name,), location, moved, reason=call.reason)
+        moved = 0 if REGIONS.fullmatch(call.name) else (read + written).total()  # its bodies do
+        origin = replace(step.origin, op=call.name)
+        time = seconds(target, moved, *call_products(step, sizes))
+        facts = call.kind, call.name, origin.location, (origin,), moved, time, target
+        return StepReport(*facts, reason=call.reason)
 
 
 def _region(place: Place, sizes: Hints) -> Region | None:
     if place.type is None:
         return None
-    shape, strides = ([hint(size, sizes) for size in x] for x in (place.shape, place.strides))
+    shape, strides = (tuple(hint(n, sizes) for n in x) for x in (place.shape, place.strides))
     offset = hint(place.offset, sizes)
     return Region.of(place.buffer.memory, offset, shape, strides, place.type.dtype)
 
 
 def _address(x: Tensor) -> int:
     """A storage that does not exist is taken to be aligned, as the allocator's are."""
-    if x.is_meta or isinstance(x, torch_private.FakeTensor):
-        return int(x.storage_offset()) * x.element_size()
-    return x.data_ptr()
+    is_absent = x.is_meta or isinstance(x, torch_private.FakeTensor)
+    return int(x.storage_offset()) * x.element_size() if is_absent else x.data_ptr()

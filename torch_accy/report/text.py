@@ -31,14 +31,14 @@ def _table(steps: Sequence[StepReport]) -> Iterator[str]:
     for row, same in zip(rows, [[], *alike.values()], strict=True):
         cells = (fit(cell, width) for fit, cell, width in zip(_JUSTIFY, row, widths, strict=True))
         yield f"  {'  '.join(cells)}".rstrip()
-        yield from (f"{'':{widths[0] + 6}}{_printable(note)}" for note in _notes(same))
+        yield from (f"{'':{widths[0] + 6}}{printable(note)}" for note in _notes(same))
 
 
 def _cells(step: StepReport) -> tuple[str, ...]:
     registers, spilled = step.resources
     threads = str(step.kernel.threads) if step.kernel else ""
     used = f"{registers}, spills {spilled} B" if spilled else str(registers or "")
-    named = map(_printable, (step.kind, step.name, step.location))
+    named = map(printable, (step.kind, step.name, step.location))
     requested = "" if step.requested_bytes is None else megabytes(step.requested_bytes)
     return *named, megabytes(step.bytes), requested, str(step.blocks or ""), threads, used
 
@@ -54,6 +54,6 @@ def _notes(steps: Sequence[StepReport]) -> Iterator[str]:
         yield f"apart from {next(iter(names))}{more}: {reason}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A name that the user chose cannot break a line or command a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,38 +1,24 @@
-"""The bytes that a call of an operator moves.
-
-A launch counts each distinct element that it reads once, and each that it writes once. A gather
-or scatter counts one element for each index, up to the tensor's size.
-"""
+"""The bytes that a launch moves: the distinct ones of a call, and all that a kernel asks for."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from torch_accy.ir.sizes import Hints, Shape, ceil_div, hint
 from torch_accy.ir.symbols import leaves
+from torch_accy.lowering.body import Load, Output
+from torch_accy.lowering.index import Axis
+from torch_accy.lowering.kinds.stages import stages_of
+from torch_accy.lowering.plan import AnyTemplate
+from torch_accy.lowering.roots import PART
+from torch_accy.lowering.template import Template
 from torch_accy.torch_private import OpOverload, schema_of
-
-# Operators that start no kernel, besides those whose schema says that they are views.
-_NO_LAUNCH = frozenset(
-    "empty empty_like empty_strided new_empty new_empty_strided _unsafe_view unsafe_split "
-    "_reinterpret_tensor _local_scalar_dense".split()
-)
-# Operator -> position of the argument of which it uses only the shape.
-_SHAPE_ONLY = {
-    **dict.fromkeys(
-        "zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full "
-        "fill_ zero_ copy_ random_".split(),
-        0,
-    ),
-    "nll_loss_backward": 1,
-    "max_pool2d_with_indices_backward": 1,
-}
-_GATHERS = frozenset({"embedding", "index", "index_select", "gather"})
 
 
 @dataclass(frozen=True)
@@ -46,12 +32,7 @@ class Region:
 
     @classmethod
     def of(
-        cls,
-        storage: Hashable,
-        offset: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        dtype: torch.dtype,
+        cls, storage: Hashable, offset: int, shape: Shape, strides: Shape, dtype: torch.dtype
     ) -> Region:
         count = math.prod(n for n, stride in zip(shape, strides, strict=True) if stride or not n)
         return cls(storage, offset, count, dtype.itemsize)
@@ -71,27 +52,46 @@ def call_traffic(
     """Bytes read and bytes written, by storage. Tensors are given as `Region`s."""
     if not isinstance(op, OpOverload):
         return distinct_bytes((args, kwargs)), distinct_bytes(results)
-    name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
-    if op.is_view or op.overloadpacket.__name__ in _NO_LAUNCH or torch.Tag.inplace_view in op.tags:
-        return Counter(), Counter()
     schema = schema_of(op).arguments
     given = {**{a.name: value for a, value in zip(schema, args, strict=False)}, **kwargs}
-    mutated = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-    written = distinct_bytes((results, mutated))
-    skipped = _SHAPE_ONLY.get(name)
-    read = distinct_bytes(
-        [given.get(a.name) for i, a in enumerate(schema) if i != skipped and not a.is_out]
-    )
-    if not args or not isinstance(first := args[0], Region):
-        return read, written
-    if name in _GATHERS:
-        read[first.storage] = min(read[first.storage], written.total())
-    elif name == "nll_loss_forward":
-        read[first.storage] = args[1].elements * first.element_bytes
-    elif name == "index_copy_":
-        read[first.storage] = 0
-        written[first.storage] = distinct_bytes(args[3]).total()
-    elif name == "convolution_backward" and all(args[-1][:2]):
+    read = distinct_bytes([given.get(a.name) for a in schema if not a.is_out])
+    if op is torch.ops.aten.convolution_backward.default and all(args[-1][:2]):
         # One kernel makes the input's gradient, another the weight's; both read the output's.
-        read += distinct_bytes(first)
-    return read, written
+        read += distinct_bytes(args[0])
+    return read, distinct_bytes((results, [given.get(a.name) for a in schema if a.is_write]))
+
+
+def requested_bytes(template: AnyTemplate, sizes: Hints) -> int | None:
+    """What a kernel's blocks ask for. A guard counts as holding, and an atomic as two accesses.
+
+    None where data or a mask decides how far a block walks: segments and matrix products.
+    """
+    if any(piece.body.bounds or piece.domain.products for piece in template.pieces):
+        return None
+    return sum(sum(_accesses(piece, sizes)) for piece in template.pieces)
+
+
+def _accesses(template: Template, sizes: Hints) -> Iterator[int]:
+    body, domain = template.body, template.domain
+    schedule = template.variant(True, [hint(size, sizes) for size in template.sizes])[0].schedule
+    extents, parts = schedule.extents(domain), hint(domain.parts or 1, sizes)
+    split = domain.row if domain.kind == "row_with_sums" else domain.reduced
+
+    def elements(axes: frozenset[Axis]) -> int:
+        """Those along `axes`, once for each block that lies beside another along other axes."""
+        beside = (axis for axis in domain.tiled_axes if axis not in axes)
+        tiles = math.prod(ceil_div(hint(axis.size, sizes), extents[axis]) for axis in beside)
+        own = math.prod(hint(axis.size, sizes) for axis in axes - {PART})
+        return own * tiles * (1 if split in axes else parts)
+
+    passes = [set(stage.reached(body)) for stage in stages_of(body, domain.reduced)]
+    for number in body.live:
+        op, _, dtype, axes = body[number]
+        if isinstance(op, Load):
+            walks = schedule.looped and domain.reduced in axes
+            times = sum(number in reached for reached in passes) if walks else 1
+            yield times * elements(axes) * dtype.itemsize
+    for effect in body.effects:
+        if isinstance(effect, Output):
+            times = 2 if effect.combine else 1
+            yield times * elements(effect.axes) * template.dtypes[effect.slot].itemsize
