@@ -1,0 +1,3 @@
+from torch_accy.command import main
+
+raise SystemExit(main())
