@@ -24,6 +24,7 @@ def expand_flex_attention(gm: fx.GraphModule) -> None:
         for node in found:
             node.target = attend
             node.update_kwarg("order", order_of(node.meta["example_value"][0]))
+            node.meta |= {"is_wrapped": True, "user_cache_hash": "accy"}  # AOTAutograd may cache it
         if found:
             module.recompile()  # type: ignore[operator]
 
@@ -48,11 +49,12 @@ def attend(
     with torch.autocast(kind, enabled=False):
         group = q.shape[1] // k.shape[1]
         k, v = (x[:, :, None].expand(q.shape[0], -1, group, -1, -1).flatten(1, 2) for x in (k, v))
-        scores = (q @ k.mT).to(computed_as(q.dtype)) * scale
+        # A cast would round the product to its own dtype first, and a promotion does not.
+        scores = (q @ k.mT) * q.new_ones(1, dtype=computed_as(q.dtype)) * scale
         places = [torch.arange(size, device=q.device) for size in scores.shape]
         kept = _everywhere(block_mask[-1], for_mask)(*places)
         if block_mask[-2] != _NO_BLOCKS:
-            kept = kept & _in_listed_blocks(block_mask, *places[2:])
+            kept = kept & _in_listed_blocks(block_mask, *scores.shape[2:])
         modified = _everywhere(score_mod, for_scores, 0)(scores, *places).to(scores.dtype)
         out, lse, peak = _Weighted.apply(torch.where(kept, modified, -math.inf), v)
         out = out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
@@ -81,16 +83,19 @@ class _Mod(fx.Interpreter):
         return x[tuple(i[None] if isinstance(i, Tensor) else i for i in indices)].squeeze(0)
 
 
-def _in_listed_blocks(block_mask: Sequence[Any], queries: Tensor, keys: Tensor) -> Tensor:
+def _in_listed_blocks(block_mask: Sequence[Any], queries: int, keys: int) -> Tensor:
     """A mask that was built from lists of blocks may leave out more than its `mask_mod` does."""
     _, _, counts, blocks, full_counts, full_blocks, *_, height, width, _ = block_mask
-    beyond = (keys.shape[0] + width - 1) // width
-    listed = blocks.new_zeros((*counts.shape, beyond + 1))
-    for count, numbers in (counts, blocks), (full_counts, full_blocks):
-        if count is not None:
-            is_used = torch.arange(numbers.shape[-1], device=keys.device) < count[..., None]
-            listed = listed.scatter(-1, numbers.where(is_used, beyond).clamp(max=beyond).long(), 1)
-    return listed[:, :, queries[:, None] // height, keys // width] != 0
+
+    def among(counts: Tensor, blocks: Tensor) -> Tensor:
+        is_used = torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]
+        columns = torch.arange((keys + width - 1) // width, device=blocks.device)
+        return (blocks.where(is_used, -1)[..., None, :] == columns[:, None]).any(-1)
+
+    listed = among(counts, blocks)
+    if full_counts is not None:
+        listed = listed | among(full_counts, full_blocks)
+    return listed.repeat_interleave(height, 2).repeat_interleave(width, 3)[..., :queries, :keys]
 
 
 class _Weighted(torch.autograd.Function):
@@ -112,5 +117,5 @@ class _Weighted(torch.autograd.Function):
         scores, v, out, lse = ctx.saved_tensors
         weights, wide = (scores - lse).exp(), scores.dtype
         mean = (out.to(wide) * of_out.to(wide)).sum(-1) - of_lse
-        of_scores = weights * ((of_out @ v.mT).to(wide) - mean[..., None])
+        of_scores = weights * (of_out @ v.mT - mean[..., None])
         return of_scores, weights.to(v.dtype).mT @ of_out
