@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,12 +22,6 @@ from torch_accy.ir.graph import Graph, Type, Value
 from torch_accy.ir.sizes import Size, normal
 from torch_accy.ir.symbols import leaves
 from torch_accy.passes.rewrite import drop_dead
-
-_UNINITIALISED = {
-    f"aten.{name}"
-    for name in ("empty", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
-}
-_COPIES = {"aten._to_copy", "aten.copy", "aten.copy_", "prims.device_put"}
 
 
 def import_graph(
@@ -252,7 +246,7 @@ class _Importer:
             is_placed = self.host.is_known(normal(offset - source.buffer.offset))
             if source.type and source.type.dtype == x.dtype and is_placed:
                 return self.storage.alias(x, type_, offset, source.buffer)
-        if calls.is_view(node.target) or op_name(node.target) in _UNINITIALISED:
+        if calls.is_view(node.target) or calls.UNINITIALISED.fullmatch(op_name(node.target)):
             memory = self._call(node, "host").value  # dropped again if only kernels read it
         escapes = node in self.escaping or node in self.wrappers.mutated
         return self.storage.allocate(x, type_, offset, escapes=escapes, memory=memory)
@@ -274,15 +268,12 @@ class _Importer:
 
     # Calls
 
-    def _kind(self, node: fx.Node) -> Literal["library", "fallback", "host"]:
+    def _kind(self, node: fx.Node) -> calls.Kind:
         tensors = (*leaves(node.meta.get("val")), *traced.tensor_operands(node))
         devices = {x.device for x in tensors if isinstance(x, Tensor)}
         if self.device.type != "cpu" and all(device.type == "cpu" for device in devices):
             return "host"
-        name = op_name(node.target)
-        if name in _UNINITIALISED:
-            return "host"
-        is_transfer = name in _COPIES and len(devices) > 1
+        is_transfer = calls.COPIES.fullmatch(op_name(node.target)) and len(devices) > 1
         if is_transfer or node.kwargs.get("generator") is not None:
             return "library"
         return calls.kind_of(node.target)
@@ -291,9 +282,7 @@ class _Importer:
         for path, leaf in traced.with_paths(example):
             yield from self.host.sources(leaf, path)
 
-    def _call(
-        self, node: fx.Node, kind: Literal["library", "fallback", "host"], reason: str = ""
-    ) -> Any:
+    def _call(self, node: fx.Node, kind: calls.Kind, reason: str = "") -> Any:
         target: Any = node.target
         example = node.meta.get("val")
         reason = (reason or "it has no rule") if kind == "fallback" else ""

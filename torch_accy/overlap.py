@@ -4,9 +4,7 @@ AOTAutograd's functional graph, and the kernels made from it, are right only whi
 argument overlaps the others as it did when it was traced.
 """
 
-import functools
 import operator
-import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torch_accy import torch_private
+from torch_accy.errors import warn_once
 
 Tensors = list[tuple[int, Tensor]]  # each with the position of the argument that holds it
 Span = Callable[[Tensor], tuple[int, int]]
@@ -52,7 +51,10 @@ def guard_overlap(
         found = set() if is_plain and _are_apart(tensors_of(args)) else pattern(args)
         if found == traced or not (found or merged):
             return compiled(*args)
-        _announce_eager()
+        warn_once(
+            "torch_accy: an argument that the compiled function mutates overlaps the others in "
+            "another way than when it was compiled. Such calls run op by op, without fusion."
+        )
         return eager(*args)
 
     return run
@@ -107,12 +109,3 @@ def _relation(a: Tensor, b: Tensor) -> tuple[Any, ...] | None:
     if torch_private.storage_identity(a) != torch_private.storage_identity(b):
         return None
     return tuple((x.storage_offset(), x.shape, x.stride()) for x in (a, b))
-
-
-@functools.cache
-def _announce_eager() -> None:
-    warnings.warn(
-        "torch_accy: an argument that the compiled function mutates overlaps the others in another "
-        "way than when it was compiled. Such calls run op by op, without fusion.",
-        stacklevel=1,
-    )

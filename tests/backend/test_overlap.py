@@ -78,7 +78,7 @@ def test_a_graph_that_mutates_nothing_is_not_checked(monkeypatch):
 
 
 def test_running_op_by_op_is_announced_once():
-    overlap._announce_eager.cache_clear()
+    overlap.warn_once.cache_clear()
     compiled = accy(update)
     outcome(compiled, "separate")
     with warnings.catch_warnings(record=True) as caught, observe() as launches:

@@ -9,7 +9,7 @@ import torch
 from torch_accy.aten.origins import op_name
 from torch_accy.torch_private import OpOverload, schema_of
 
-Effect = Literal["none", "ordered", "wait", "barrier"]
+Kind = Literal["library", "fallback", "host"]
 
 
 def _names(*patterns: str) -> re.Pattern[str]:
@@ -43,12 +43,14 @@ _HOST = _names(
 )
 # These ops return views, though their schemas do not say so.
 _UNMARKED_VIEWS = _names("_unsafe_view unsafe_split* lift")
+UNINITIALISED = _names("empty empty_strided empty_permuted new_empty new_empty_strided")
+COPIES = _names("_to_copy copy copy_ device_put")
 _BUILT_IN = ("aten", "prims")
 
 
-def kind_of(target: object) -> Literal["library", "fallback", "host"]:
+def kind_of(target: object) -> Kind:
     name = op_name(target)
-    if _HOST.fullmatch(name) or is_view(target):
+    if _HOST.fullmatch(name) or UNINITIALISED.fullmatch(name) or is_view(target):
         return "host"
     foreign = isinstance(target, OpOverload) and target.namespace not in _BUILT_IN
     if foreign or _LIBRARY.fullmatch(name) or REGIONS.fullmatch(name):
@@ -56,7 +58,7 @@ def kind_of(target: object) -> Literal["library", "fallback", "host"]:
     return "host" if _ASSERTIONS.fullmatch(name) else "fallback"
 
 
-def effect_of(target: object) -> Effect:
+def effect_of(target: object) -> Literal["none", "ordered", "wait", "barrier"]:
     if not isinstance(target, OpOverload):  # a higher-order op's body may do anything
         if op_name(target) == "triton_kernel_wrapper_mutation":
             return "barrier"

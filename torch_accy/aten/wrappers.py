@@ -14,6 +14,7 @@ from torch_accy.aten.registry import aten
 from torch_accy.ir.symbols import leaves
 
 _CUSTOM_OP, _TRITON_KERNEL = "auto_functionalized_v2", "triton_kernel_wrapper_functional"
+_COPY = aten.copy_.default
 
 
 def runs_bodies(node: fx.Node) -> bool:
@@ -43,24 +44,22 @@ class Wrappers:
         return {"invoke_subgraph": _invoke, "scan": _scan}.get(name, node.target)
 
     def _takes(self, node: fx.Node, x: fx.Node, position: object) -> bool:
+        """May the op mutate `x` itself? If so, this notes what follows from that."""
         if sum(arg is x for arg in leaves((node.args, node.kwargs))) > 1:
             return False
         if x.op == "placeholder":
             results = [y for y in node.users if y.args[1] == position]
             back = [y for y in _readers(x) if y is not node]
-            if len(back) != 1 or back[0].target is not aten.copy_.default:
-                return False
-            if back[0].args != (x, *results) or results[0] in self._escaping or back[0].users:
-                return False
-            self.copies_back.add(back[0])
-            return True
+            is_direct = [(y.target, *y.args, *y.users) for y in back] == [(_COPY, x, *results)]
+            if takes := is_direct and results[0] not in self._escaping:
+                self.copies_back.update(back)
+            return takes
         chain = [x]
         while calls.is_view(chain[-1].target):
             chain.append(chain[-1].all_input_nodes[0])
-        if _is_new(chain[-1]) and all(len(_readers(y)) == 1 for y in chain):
+        if takes := _is_new(chain[-1]) and all(len(_readers(y)) == 1 for y in chain):
             self.mutated.update(chain)
-            return True
-        return False
+        return takes
 
 
 def _mutated(node: fx.Node) -> Iterator[tuple[Any, fx.Node, object]]:
@@ -82,10 +81,8 @@ def _is_new(node: fx.Node) -> bool:
     """Is it the only tensor in memory that the graph allocated?"""
     if node.target is operator.getitem:
         source = node.all_input_nodes[0]
-        is_only = sum(user.args == node.args for user in source.users) == 1
-        return is_only and (
-            _is_new(source) or op_name(source.target) in (_CUSTOM_OP, _TRITON_KERNEL)
-        )
+        is_new = _is_new(source) or op_name(source.target) in (_CUSTOM_OP, _TRITON_KERNEL)
+        return is_new and sum(user.args == node.args for user in source.users) == 1
     return node.op == "call_function" and not calls.may_alias(node.target)
 
 

@@ -41,8 +41,6 @@ def add(x: Value, y: Value) -> Value:
 def _combined(combine: Combine, like: Value, left: Array, right: Array) -> Array:
     result = combine(block(left, like.dtype), block(right, like.dtype))
     if result.dtype != like.dtype:
-        raise InvalidArtifact(
-            f"{combine.__name__} must return the {like.dtype} that it takes"
-        )
+        raise InvalidArtifact(f"{combine.__name__} must return the {like.dtype} that it takes")
     data: Array = result.handle.data
     return data
