@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.backend.helpers import accy, kernels
+from tests.backend.helpers import accy, kernels, python
 
 sweep = pytest.mark.sweep
 DRAWS = {
@@ -44,3 +44,43 @@ def test_a_draw_under_a_memory_budget(name, budget):
 def test_a_redrawn_mask_under_a_budget_of_nothing():
     with torch._functorch.config.patch(activation_memory_budget=0):
         gradient_matches(lambda x: checkpoint(DRAWS["dropout"], x, use_reentrant=False) * 2)
+
+
+ON_CUDA = """
+from benchmarks import pretend_h100
+pretend_h100.install()
+import os, torch, torch_accy
+from torch.utils.checkpoint import checkpoint
+
+class Generator(torch.Generator):
+    device = torch.device("cuda", 0)
+    clone_state = lambda self: self
+    get_state = lambda self: torch.zeros(16, dtype=torch.uint8)
+    set_state = graphsafe_set_state = lambda self, state: None
+    graphsafe_get_state = clone_state
+
+torch.cuda.default_generators = (Generator(),)
+
+def region(x):
+    attended = torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+    return attended * torch.rand_like(x)
+
+def layer(x):
+    return checkpoint(region, x * 2, use_reentrant=False)
+
+with torch._subclasses.FakeTensorMode():
+    x = torch.empty(4, 8, 128, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    report = torch_accy.explain(layer, backward=True, strict=True)(x)
+for graph in report.graphs:
+    print(sum("rng_state" in step.name for step in graph.steps), graph.steps[-1].kind, flush=True)
+os._exit(0)  # the stand-in generator does not survive Python's own ending
+"""
+
+
+@sweep
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not torch.__version__.startswith("2.14."),
+    reason="the pretend H100 needs torch 2.14 and no GPU",
+)
+def test_on_cuda_tensors_a_checkpointed_draw_has_a_generator_of_its_own():
+    assert python(ON_CUDA).stdout.splitlines() == ["2 elementwise"] * 2
