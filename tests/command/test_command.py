@@ -159,7 +159,7 @@ def test_a_folder_that_holds_no_model(config, tmp_path, capsys):
         (tmp_path / "config.json").write_text(config)
     assert main(["explain", str(tmp_path)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"torch-accy: cannot load the model '{tmp_path}': ")
+    assert line.startswith(f"torch-accy: cannot load '{tmp_path}'; ")
 
 
 def test_a_folder_that_does_not_exist(tmp_path, capsys):

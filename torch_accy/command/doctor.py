@@ -65,8 +65,8 @@ def _compiler(device: torch.device) -> str:
 
 def _kernel(device: torch.device) -> str:
     x = torch.randn(4, 256, device=device)
-    options: dict[str, str | int | bool] = {"strict": True, "interpret": True}
-    result, is_compiled = torch.compile(_softmax, backend="accy", options=options)(x)
+    compiled = torch.compile(_softmax, backend="accy", options={"strict": True, "interpret": True})
+    result, is_compiled = compiled(x)
     if not is_compiled or not torch.allclose(result, _softmax(x)[0], rtol=1e-4):
         raise RuntimeError("it differs from eager's" if is_compiled else "it was not compiled")
     return f"it matches eager {'on the card' if x.is_cuda else 'in the interpreter, which is slow'}"

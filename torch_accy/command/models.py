@@ -60,7 +60,7 @@ def _model(name: str) -> Any:
         with torch.device("meta"):
             return next(filter(None, kinds), transformers.AutoModel.from_config)(config)
     except Exception as error:
-        raise AccyError(f"cannot load the model {name!r}: {_cause(error)}") from error
+        raise AccyError(f"cannot load {name!r}; is it a model? {_cause(error)}") from error
 
 
 def _examples(model: Any, batch: int, length: int | None) -> dict[str, torch.Tensor]:

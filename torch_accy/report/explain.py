@@ -80,7 +80,7 @@ class _Recorder:
             self._target = _target(options, device)
 
         def plan(graph: fx.GraphModule, role: Role, names: Sequence[str]) -> Any:
-            return self._timed(self._plan, Stages(graph, device, options), role, names)
+            return self._timed(self._plan, graph, Stages(graph, device, options), role, names)
 
         compiled, _ = self._timed(differentiate, gm, inputs, device, options, plan)
 
@@ -90,15 +90,15 @@ class _Recorder:
 
         return run
 
-    def _plan(self, stages: Stages, role: Role, names: Sequence[str]) -> Any:
-        plan = pipeline.make_plan(stages.gm, stages.device, stages.options, names)
+    def _plan(self, gm: fx.GraphModule, stages: Stages, role: Role, names: Sequence[str]) -> Any:
+        plan = pipeline.make_plan(gm, stages.device, stages.options, names)
         steps = Steps(plan, stages)
-        self._logits_bytes = max(self._logits_bytes, whole_logits_bytes(stages.gm.graph))
+        self._logits_bytes = max(self._logits_bytes, whole_logits_bytes(gm.graph))
 
         def run(args: list[Any]) -> Any:
             sizes, skewed = sizes_of(plan, args), misaligned(plan, args)
             position = len(self._graphs)  # before the bodies that it calls
-            outputs, held = self._ledger.run(plan, sizes, stages.gm, args)
+            outputs, held = self._ledger.run(plan, sizes, gm, args)
             self._graphs.insert(position, GraphReport(role, steps.launched(sizes, skewed, held)))
             return outputs
 
