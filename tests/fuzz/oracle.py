@@ -74,7 +74,9 @@ def check(function, *calls, errors=None, symbolic=False, cubins=False):
             with _as_fault("the evaluator"):
                 attempt(functools.partial(evaluate, plan.graph))
         with _as_fault(f"kernels for {name}"), _compiling(cubins and name != "interpreter"):
-            attempt(stages.load(plan, Interpreter(reverse)))
+            run = stages.load(plan, Interpreter())
+            with observe(reverse=True) if reverse else contextlib.nullcontext():
+                attempt(run)
         kinds.update(kind for step in stages.kernel_steps(plan) for kind in _kinds(step.template))
         kinds.update(["fallback"] if stages.fallbacks(plan) else [])
     return kinds

@@ -35,8 +35,8 @@ def source(signature, body, helpers="", name="kernel", threads=128, **options):
     return KernelSource(name, text, parameters, threads, **options)
 
 
-def interpret(source, *tensors, sizes=(), scalars=(), blocks=1, reverse=False):
-    kernel = Interpreter(reverse=reverse).kernel(lambda aligned, sizes: Launch(source, blocks))
+def interpret(source, *tensors, sizes=(), scalars=(), blocks=1):
+    kernel = Interpreter().kernel(lambda aligned, sizes: Launch(source, blocks))
     kernel(0, tensors, sizes, scalars)
 
 

@@ -161,8 +161,6 @@ def test_programs_can_run_in_reverse():
     kernel, last = source("x:*i32", "tl.store(x, tl.program_id(0))"), torch.empty(1).int()
     interpret(kernel, last, blocks=3)
     assert last == 2
-    interpret(kernel, last, blocks=3, reverse=True)
-    assert last == 0
     with observe(reverse=True):
         interpret(kernel, last.fill_(9), blocks=3)
     assert last == 0

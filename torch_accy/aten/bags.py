@@ -8,9 +8,10 @@ from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.indexing import embedding
 from torch_accy.aten.registry import Decline, aten, rule
 from torch_accy.aten.scatter import embedding_backward, put_at
-from torch_accy.aten.segments import search, segment_sum
+from torch_accy.aten.segments import search
 from torch_accy.ir import elementwise as ew
-from torch_accy.ir.graph import Type, Value
+from torch_accy.ir import ops
+from torch_accy.ir.graph import Value
 from torch_accy.ir.sizes import Size
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's modes
@@ -61,8 +62,8 @@ def embedding_bag(
     else:
         rows = g.mul(rows, g.along(g.widen(weights), 0, 2)) if weights else rows
         rows = g.select(g.along(counts, 0, 2), rows, 0)
-        total = Type(rows.dtype if mode == _MEAN else g.result.dtype, g.result.shape)
-        y, chosen = segment_sum(g, rows, starts, stops, total), sizes
+        dtype = rows.dtype if mode == _MEAN else g.result.dtype
+        y, chosen = g.make(ops.SegmentSum(), (rows, starts, stops), dtype, g.result.shape), sizes
         y = _per_index(g, y, sizes) if mode == _MEAN else y
     # How long the last three are depends on the device and the mode.
     traced = (type_ for type_ in g.results[1:] if type_)
@@ -90,9 +91,8 @@ def _maxima(
     is_late = g.apply(ew.NE, place, g.gather(first(counts), at))
     keys = g.select(g.all_of(g.isnan(rows), is_late), -math.inf, rows)
     peak = put_at(g, g.constant(-math.inf, rows.dtype, shape), at, keys, "max", counts)
-    best = first(
-        g.all_of(counts, g.any_of(g.isnan(keys), g.apply(ew.EQ, keys, g.gather(peak, at))))
-    )
+    is_peak = g.any_of(g.isnan(keys), g.apply(ew.EQ, keys, g.gather(peak, at)))
+    best = first(g.all_of(counts, is_peak))
     is_empty, chosen = g.apply(ew.EQ, best, n), g.gather(index, [g.apply(ew.MINIMUM, best, n - 1)])
     return g.select(is_empty, 0, peak), g.select(is_empty, -int(g.device.type != "cpu"), chosen)
 
@@ -120,9 +120,8 @@ def embedding_bag_backward(
         at = [g.convert(chosen, torch.int64), g.iota(grad.shape, 1)]
         is_filled = g.broadcast(g.apply(ew.GT, sizes, 0), grad.shape, [0])
         return put_at(g, g.constant(0, grad.dtype, g.result.shape), at, grad, "sum", is_filled)
-    shares = _for_each_index(
-        g, _per_index(g, grad, sizes) if mode == _MEAN else grad, index, offsets
-    )
+    grad = _per_index(g, grad, sizes) if mode == _MEAN else grad
+    shares = _for_each_index(g, grad, index, offsets)
     shares = g.mul(shares, g.along(g.widen(weights), 0, 2)) if weights else shares
     return embedding_backward(g, shares, index, rows, padding, False)
 

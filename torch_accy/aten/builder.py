@@ -25,6 +25,8 @@ from torch_accy.torch_private import Max, Min
 
 Dims: TypeAlias = "int | Sequence[int] | None"
 
+_ON_BOOL = {ew.ADD: ew.OR, ew.MUL: ew.AND, ew.MAXIMUM: ew.OR, ew.MINIMUM: ew.AND}
+
 
 class AtenBuilder(Builder):
     def __init__(self, device: torch.device, work_limit: float = math.inf) -> None:
@@ -109,9 +111,8 @@ class AtenBuilder(Builder):
             elif size == 1 or not self._was_one(size):
                 x = self.slice(x, dim, 0, 1)
             else:
-                indices = [self.iota(resized(x.shape, dim, size), d) for d in range(x.rank)]
-                indices[dim] = self.mul(indices[dim], smaller(own - 1, 1))
-                x = self.gather(x, indices)
+                place = self.iota(resized(x.shape, dim, size), dim)
+                x = self.take(x, dim, self.mul(place, smaller(own - 1, 1)))
         return self.broadcast(x, shape, dims)
 
     def _was_one(self, size: Size) -> bool:
@@ -139,7 +140,34 @@ class AtenBuilder(Builder):
         """A value whose dimensions are to broadcast against those from `dim` on, out of `rank`."""
         return self.reshape(x, (*x.shape, *[1] * (rank - dim - x.rank)))
 
+    def repeat_each(self, x: Value, dim: int, times: Size) -> Value:
+        size, dims = x.shape[dim], [d + (d > dim) for d in range(x.rank)]
+        runs = self.broadcast(x, resized(x.shape, dim, size, times), dims)
+        return self.reshape(runs, resized(x.shape, dim, size * times))
+
+    def indices(self, rank: int, dim: int, index: Value) -> list[Value]:
+        """Full indices that follow `index` along `dim`, and pass the other dimensions through."""
+        indices = [self.iota(index.shape, d) for d in range(rank)]
+        indices[dim] = self.convert(index, torch.int64)
+        return indices
+
+    def take(self, x: Value, dim: int, index: Value) -> Value:
+        """As `torch.gather`, but that the index may have further dimensions at its end."""
+        return self.gather(x, self.indices(x.rank, dim, index))
+
+    def checked(self, index: Value, size: Size) -> Value:
+        """The index, refused unless it is within `size`, as if something were read at it."""
+        return self.take(self.iota([size], 0), 0, index)
+
     # Elementwise ops broadcast their operands
+
+    def apply(self, op: ew.Elementwise, *args: Arg) -> Value:
+        """On bool, adding is "or" and multiplying is "and". Other arithmetic sees 0 and 1."""
+        if torch.bool not in op.accepts and getattr(args[0], "dtype", None) == torch.bool:
+            if op in _ON_BOOL:
+                return super().apply(_ON_BOOL[op], *args)
+            args = tuple(self.convert(x, torch.int8) for x in self._alike(args))
+        return super().apply(op, *args)
 
     def _alike(self, args: Sequence[Arg]) -> list[Value]:
         values = iter(self.aligned(*(arg for arg in args if isinstance(arg, Value))))
@@ -194,11 +222,9 @@ class AtenBuilder(Builder):
     def seed(self) -> Value:
         """The graph's one seed, drawn from PyTorch's generator."""
         if self._seed is None:
-            args: tuple[Any, ...] = (-(2**63), 2**63 - 1, [])
+            draw, args = aten.randint.low, (-(2**63), 2**63 - 1, list[int]())
             kwargs = {"dtype": torch.int64, "device": self.device}
-            call = ops.Call(
-                aten.randint.low, "aten.randint", "library", args, kwargs, ((),), effect="ordered"
-            )
+            call = ops.Call(draw, "aten.randint", "library", args, kwargs, effect="ordered")
             self._seed = self.add_node(call, (), [Type(torch.int64, (), ())], "seed").result
         return self._seed
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, resized
-from torch_accy.aten.indexing import along_one_dim
 from torch_accy.aten.pooling import max_pool
 from torch_accy.aten.registry import Decline, rule
 from torch_accy.aten.scatter import put_at
@@ -35,16 +34,15 @@ class Fractional:
         shape, last = (*resized(x.shape, dim, self.count), self.width), self.size - self.width
         if not type(last) is type(self.count) is int:
             raise Decline("its windows depend on a symbolic size")
-        *indices, within = (g.iota(shape, d) for d in range(len(shape)))
+        number, within = g.iota(shape, dim), g.iota(shape, x.rank)
         draws = g.along(g.widen(self.draws, exact=True), 0, len(shape))
         step = held(last / max(self.count - 1, 1))
         here, first = (
             g.convert(held(g.mul(at, step)), torch.int64)
-            for at in (held(g.add(held(indices[dim]), draws)), draws)
+            for at in (held(g.add(held(number), draws)), draws)
         )
-        start = g.select(g.apply(ew.EQ, indices[dim], self.count - 1), last, g.sub(here, first))
-        indices[dim] = g.add(start, within)
-        return g.gather(x, indices)
+        start = g.select(g.apply(ew.EQ, number, self.count - 1), last, g.sub(here, first))
+        return g.take(x, dim, g.add(start, within))
 
 
 def pool(
@@ -72,7 +70,7 @@ def pool_backward(
         g.reshape(y, (*y.shape[:-rank], product(y.shape[-rank:])))
         for y in (g.constant(0, x.dtype, x.shape), grad, chosen)
     )
-    total = put_at(g, zeros, along_one_dim(g, chosen, chosen.rank - 1), grad, "sum")
+    total = put_at(g, zeros, g.indices(chosen.rank, -1, chosen), grad, "sum")
     return g.reshape(total, x.shape)
 
 

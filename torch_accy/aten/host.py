@@ -131,18 +131,16 @@ class HostScalars:
                 self.hints[holder] = int(x.node.hint)
             if self.is_known(expr := self.expr(x)):
                 if is_data and expr != holder:
-                    check = ops.Call(
-                        expect, "expect", "host", (holder, expr), {}, (), (), "ordered"
-                    )
+                    args = holder, expr
+                    check = ops.Call(expect, "expect", "host", args, paths=(), effect="ordered")
                     self._g.add_node(check, (), ())
                 continue
             if isinstance(x, torch.SymBool):  # traced as `unknown == 1`
                 self.call(int, [holder], [(symbol, Read()) for symbol in expr.free_symbols])
                 continue
-            offset, varying = expr.as_independent(*(expr.free_symbols - self.bound), as_Add=True)
-            scale, unknown = sympy.factor_terms(varying).as_independent(
-                *(expr.free_symbols - self.bound), as_Add=False
-            )
+            unbound = expr.free_symbols - self.bound
+            offset, varying = expr.as_independent(*unbound, as_Add=True)
+            scale, unknown = sympy.factor_terms(varying).as_independent(*unbound, as_Add=False)
             if not unknown.is_Symbol:  # its symbols never arrive apart, so it becomes one
                 compound, unknown = unknown, self.fresh(integer=True, nonnegative=True)
                 self._renamed.append((compound, unknown))

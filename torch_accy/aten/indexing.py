@@ -16,13 +16,6 @@ def from_the_end(g: AtenBuilder, index: Value, size: Size) -> Value:
     return g.select(g.apply(ew.LT, index, 0), g.add(index, size), index)
 
 
-def along_one_dim(g: AtenBuilder, index: Value, dim: int) -> list[Value]:
-    """Full indices that follow `index` along `dim`, and pass the other dimensions through."""
-    indices = [g.iota(index.shape, d) for d in range(index.rank)]
-    indices[dim] = g.convert(index, torch.int64)
-    return indices
-
-
 def advanced_indices(g: AtenBuilder, shape: Shape, given: Sequence[Value | None]) -> list[Value]:
     """Full indices for `x[given]`, where x has this shape."""
     tensors = {dim: index for dim, index in enumerate(given) if index is not None}
@@ -67,9 +60,4 @@ def embedding(g: AtenBuilder, table: Value, index: Value, *_: object) -> Value:
 
 @rule(aten.gather)
 def gather(g: AtenBuilder, x: Value, dim: int, index: Value, **_: object) -> Value:
-    return g.gather(g.at_least_1d(x), along_one_dim(g, g.at_least_1d(index), dim))
-
-
-@rule(aten.take)
-def take(g: AtenBuilder, x: Value, index: Value) -> Value:
-    return g.gather(g.reshape(x, [x.numel]), [from_the_end(g, index, x.numel)])
+    return g.take(g.at_least_1d(x), dim, g.at_least_1d(index))

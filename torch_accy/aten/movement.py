@@ -49,10 +49,6 @@ def flip(g: AtenBuilder, x: Value, dims: Sequence[int]) -> Value:
 # Parts
 
 
-def _start(start: Size | None, size: Size) -> Size:
-    return smaller(larger(wrapped(start or 0, size), 0), size)
-
-
 @rule(aten.slice.Tensor, aten.slice_copy)
 def slice_(
     g: AtenBuilder, x: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
@@ -88,18 +84,16 @@ def diagonal(g: AtenBuilder, x: Value, offset: Size = 0, dim1: int = 0, dim2: in
     *others, along = (g.iota(g.result.shape, dim) for dim in range(x.rank - 1))
     shifts = {dim1 % x.rank: larger(-offset, 0), dim2 % x.rank: larger(offset, 0)}
     rest = iter(others)
-    return g.gather(
-        x, [g.add(along, shifts[dim]) if dim in shifts else next(rest) for dim in range(x.rank)]
-    )
+    indices = [g.add(along, shifts[dim]) if dim in shifts else next(rest) for dim in range(x.rank)]
+    return g.gather(x, indices)
 
 
 @rule(aten.unfold, aten.unfold_copy)
 def unfold(g: AtenBuilder, x: Value, dim: int, size: Size, step: Size) -> Value:
     if x.rank == 0:
         return x
-    *indices, within = (g.iota(g.result.shape, d) for d in range(x.rank + 1))
-    indices[dim] = g.add(g.mul(indices[dim], step), within)
-    return g.gather(x, indices)
+    number, within = (g.iota(g.result.shape, d) for d in (dim % x.rank, x.rank))
+    return g.take(x, dim, g.add(g.mul(number, step), within))
 
 
 # Wholes from parts
@@ -160,9 +154,7 @@ def roll(g: AtenBuilder, x: Value, shifts: Sequence[Size], dims: Sequence[int] =
             cut = -shift % size
             x = g.concatenate([g.slice(x, dim, cut, size - cut), g.slice(x, dim, 0, cut)], dim)
         else:
-            indices = [g.iota(x.shape, d) for d in range(x.rank)]
-            indices[dim] = g.apply(ew.REMAINDER, g.sub(indices[dim], shift), size)
-            x = g.gather(x, indices)
+            x = g.take(x, dim, g.apply(ew.REMAINDER, g.sub(g.iota(x.shape, dim), shift), size))
     return x
 
 
@@ -176,9 +168,7 @@ def _overlay(g: AtenBuilder, base: Value, part: Value, dim: int, start: Size, st
     if step == 1 or length in (0, 1):
         return g.pad(part, low, base)
     # Each element is repeated `step` times, and the first of each run is taken.
-    runs = resized(part.shape, dim, length, step)
-    repeated = g.broadcast(part, runs, [d + (d > dim) for d in range(part.rank)])
-    laid = g.pad(g.reshape(repeated, resized(part.shape, dim, length * step)), low, base)
+    laid = g.pad(g.repeat_each(part, dim, step), low, base)
     phase = g.apply(ew.REMAINDER, g.sub(g.iota(base.shape, dim), start), step)
     return g.select(g.apply(ew.EQ, phase, 0), laid, base)
 
@@ -193,7 +183,8 @@ def slice_scatter(
     end: Size = None,
     step: Size = 1,
 ) -> Value:
-    return _overlay(g, base, part, dim % base.rank, _start(start, base.shape[dim]), step)
+    start = smaller(larger(wrapped(start or 0, base.shape[dim]), 0), base.shape[dim])
+    return _overlay(g, base, part, dim % base.rank, start, step)
 
 
 @rule(aten.select_scatter)

@@ -159,12 +159,10 @@ def group_norm(
 @rule(aten.native_group_norm_backward)
 def group_norm_backward(
     g: AtenBuilder, grad: Value, x: Value, mean: Value, rstd: Value, weight: Maybe, *rest: Any
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     shape, (grad, x) = x.shape, (_grouped(g, y, *rest[:4]) for y in (grad, x))
-    grad_x, grad_weight, grad_bias = _norm_backward(
-        g, grad, x, (mean, rstd), (2, 3), weight, (0, 3)
-    )
-    return g.reshape(grad_x, shape), grad_weight, grad_bias
+    grad_x, *of_parameters = _norm_backward(g, grad, x, (mean, rstd), (2, 3), weight, (0, 3))
+    return g.reshape(grad_x, shape), *of_parameters
 
 
 # Over everything but the channel

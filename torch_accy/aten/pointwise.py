@@ -49,8 +49,6 @@ def pointwise(
 
 
 def _direct(op: ew.Elementwise, g: AtenBuilder, *xs: Value) -> Value:
-    if xs[0].dtype == torch.bool and torch.bool not in op.accepts:
-        xs = tuple(g.convert(x, torch.int8) for x in xs)
     return g.apply(op, *xs)
 
 
@@ -60,43 +58,34 @@ def _register(table: dict[str, ew.Elementwise], **options: bool) -> None:
         pointwise(*targets, operands=op.arity, **options)(functools.partial(_direct, op))
 
 
-_register(
-    {
-        op.name: op
-        for op in (
-            *(ew.NEG, ew.ABS, ew.SQRT, ew.RSQRT, ew.HYPOT, ew.EXP, ew.EXP2, ew.EXPM1),
-            *(ew.LOG, ew.LOG2, ew.LOG10, ew.LOG1P, ew.ERF, ew.ERFC, ew.ERFINV, ew.LGAMMA),
-            *(ew.SIN, ew.COS, ew.TAN, ew.ASIN, ew.ACOS, ew.ATAN, ew.ATAN2),
-            *(ew.SINH, ew.COSH, ew.TANH, ew.ASINH, ew.ACOSH, ew.ATANH),
-        )
-    }
-    | {"special_erfcx": ew.ERFCX, "i0 special_modified_bessel_i0": ew.BESSEL_I0}
-    | {"special_i1 special_modified_bessel_i1": ew.BESSEL_I1}
-    | {f"special_bessel_{op.name}": op for op in (ew.J0, ew.J1, ew.Y0, ew.Y1)}
-    | {"special_ndtri": ew.NORMAL_QUANTILE}
-    | {"bitwise_not": ew.NOT, "bitwise_and": ew.AND, "bitwise_or": ew.OR, "bitwise_xor": ew.XOR}
-)
+_SAME_NAME = """
+    neg abs mul maximum minimum sqrt rsqrt hypot exp exp2 expm1 log log2 log10 log1p
+    erf erfc erfinv lgamma sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+"""
+_register({name: getattr(ew, name.upper()) for name in _SAME_NAME.split()})
+_register({"clamp_min": ew.MAXIMUM, "clamp_max": ew.MINIMUM})
+_register({"pow.Tensor_Tensor pow.Scalar": ew.POW})
+_register({"special_erfcx": ew.ERFCX, "special_ndtri": ew.NORMAL_QUANTILE})
+_register({"i0 special_modified_bessel_i0": ew.BESSEL_I0})
+_register({"special_i1 special_modified_bessel_i1": ew.BESSEL_I1})
+_register({f"special_bessel_{op.name}": op for op in (ew.J0, ew.J1, ew.Y0, ew.Y1)})
+_register({f"bitwise_{op.name}": op for op in (ew.NOT, ew.AND, ew.OR, ew.XOR)})
 _register({"fmod": ew.FMOD, "remainder": ew.REMAINDER, "copysign": ew.COPYSIGN}, exact=True)
 _register({op.name: op for op in (ew.EQ, ew.NE, ew.LT, ew.LE, ew.GT, ew.GE)}, compares=True)
 
 
-# Arithmetic. On bool, adding is "or" and multiplying is "and".
-
-
-@pointwise(aten.mul, operands=2)
-def mul(g: AtenBuilder, x: Value, y: Arg) -> Value:
-    return g.apply(ew.AND if x.dtype == torch.bool else ew.MUL, x, y)
+# Arithmetic
 
 
 def _scaled(g: AtenBuilder, x: Value, factor: Arg) -> Value:
     if isinstance(factor, Value):
-        return mul(g, x, g.promote(factor, x.dtype))
-    return x if factor == 1 else mul(g, x, factor)
+        return g.mul(x, g.promote(factor, x.dtype))
+    return x if factor == 1 else g.mul(x, factor)
 
 
 @pointwise(aten.add, operands=2)
 def add(g: AtenBuilder, x: Value, y: Value, alpha: Arg = 1) -> Value:
-    return g.apply(ew.OR if x.dtype == torch.bool else ew.ADD, x, _scaled(g, y, alpha))
+    return g.add(x, _scaled(g, y, alpha))
 
 
 @pointwise(aten.sub, operands=2)
@@ -125,11 +114,6 @@ def div(g: AtenBuilder, a: Arg, b: Arg, rounding_mode: str | None = None) -> Val
     return g.apply(ew.TRUNC, g.promote(g.div(x, y), g.result.dtype, exact=True))
 
 
-@rule(aten.floor_divide)
-def floor_divide(g: AtenBuilder, x: Arg, y: Arg) -> Value:
-    return div(g, x, y, "floor")
-
-
 @pointwise(aten.reciprocal)
 def reciprocal(g: AtenBuilder, x: Value) -> Value:
     return g.div(1, x)
@@ -142,7 +126,7 @@ def fma(g: AtenBuilder, x: Value, y: Value, z: Value) -> Value:
 
 @pointwise(aten.addcmul, operands=3)
 def addcmul(g: AtenBuilder, x: Value, a: Value, b: Value, value: Arg = 1) -> Value:
-    return add(g, x, mul(g, _scaled(g, a, value), b))
+    return g.add(x, g.mul(_scaled(g, a, value), b))
 
 
 @pointwise(aten.addcdiv, operands=3)
@@ -158,50 +142,33 @@ def lerp(g: AtenBuilder, start: Value, end: Value, weight: Value) -> Value:
     return g.add(g.select(near, start, end), step)
 
 
-@pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar, operands=2)
-def power(g: AtenBuilder, x: Value, exponent: Value) -> Value:
-    return _direct(ew.POW, g, x, exponent)
-
-
 @pointwise(aten.pow.Tensor_Scalar)
 def power_of_scalar(g: AtenBuilder, x: Value, exponent: Any) -> Value:
     if not isinstance(exponent, (int, float)) or exponent not in (0, 1, 2, 3, 0.5, -0.5, -1, -2):
-        return power(g, x, g.constant(exponent, x.dtype, x.shape))
+        return g.apply(ew.POW, x, exponent)
     if abs(exponent) == 0.5:
         return g.apply(ew.SQRT if exponent > 0 else ew.RSQRT, x)
     if exponent == 0:
         return g.constant(1, x.dtype, x.shape)
-    result = functools.reduce(functools.partial(mul, g), [x] * int(abs(exponent)))
+    result = functools.reduce(g.mul, [x] * int(abs(exponent)))
     return result if exponent > 0 else g.div(1, result)
 
 
 # Order
 
 
-@pointwise(aten.maximum, aten.clamp_min, operands=2)
-def maximum(g: AtenBuilder, x: Value, y: Value) -> Value:
-    return g.apply(ew.OR if x.dtype == torch.bool else ew.MAXIMUM, x, y)
-
-
-@pointwise(aten.minimum, aten.clamp_max, operands=2)
-def minimum(g: AtenBuilder, x: Value, y: Value) -> Value:
-    return g.apply(ew.AND if x.dtype == torch.bool else ew.MINIMUM, x, y)
-
-
 @pointwise(aten.clamp, operands=3)
 def clamp(g: AtenBuilder, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    x = x if low is None else maximum(g, x, low)
-    return x if high is None else minimum(g, x, high)
+    x = x if low is None else g.apply(ew.MAXIMUM, x, low)
+    return x if high is None else g.apply(ew.MINIMUM, x, high)
 
 
-@pointwise(aten.fmax, operands=2)
-def fmax(g: AtenBuilder, x: Value, y: Value) -> Value:
-    return g.select(g.isnan(x), y, g.select(g.isnan(y), x, maximum(g, x, y)))
+def _without_nan(op: ew.Elementwise, g: AtenBuilder, x: Value, y: Value) -> Value:
+    return g.select(g.isnan(x), y, g.select(g.isnan(y), x, g.apply(op, x, y)))
 
 
-@pointwise(aten.fmin, operands=2)
-def fmin(g: AtenBuilder, x: Value, y: Value) -> Value:
-    return g.select(g.isnan(x), y, g.select(g.isnan(y), x, minimum(g, x, y)))
+pointwise(aten.fmax, operands=2)(functools.partial(_without_nan, ew.MAXIMUM))
+pointwise(aten.fmin, operands=2)(functools.partial(_without_nan, ew.MINIMUM))
 
 
 # Rounding, signs and classes of floats
@@ -211,13 +178,9 @@ def _rounded(op: ew.Elementwise, g: AtenBuilder, x: Value) -> Value:
     return g.apply(op, x) if x.dtype.is_floating_point else x
 
 
-for _target, _op in (
-    (aten.floor, ew.FLOOR),
-    (aten.ceil, ew.CEIL),
-    (aten.trunc, ew.TRUNC),
-    (aten.round.default, ew.ROUND),
-):
-    pointwise(_target, exact=True)(functools.partial(_rounded, _op))
+for _name in ("floor", "ceil", "trunc"):
+    pointwise(f"aten.{_name}", exact=True)(functools.partial(_rounded, getattr(ew, _name.upper())))
+pointwise(aten.round.default, exact=True)(functools.partial(_rounded, ew.ROUND))
 
 
 @pointwise(aten.frac, exact=True)
@@ -236,8 +199,6 @@ def round_to_decimals(g: AtenBuilder, x: Value, *, decimals: int) -> Value:
 
 @pointwise(aten.sign, aten.sgn, exact=True)
 def sign(g: AtenBuilder, x: Value) -> Value:
-    if x.dtype == torch.bool:
-        return x
     above, below = (g.convert(g.apply(op, x, 0), x.dtype) for op in (ew.GT, ew.LT))
     return g.sub(above, below)
 
@@ -246,7 +207,7 @@ def sign(g: AtenBuilder, x: Value) -> Value:
 def signbit(g: AtenBuilder, x: Value) -> Value:
     if x.dtype.is_floating_point:
         x = g.apply(ew.COPYSIGN, 1, x)
-    return g.apply(ew.LT, g.convert(x, torch.int8) if x.dtype == torch.bool else x, 0)
+    return g.apply(ew.LT, x, 0)
 
 
 @pointwise(aten.angle, exact=True)

@@ -9,22 +9,22 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-from torch_accy.aten.builder import AtenBuilder, larger, resized, smaller
+from torch_accy.aten.builder import AtenBuilder, resized, smaller
 from torch_accy.aten.reductions import comparable
 from torch_accy.aten.registry import rule
 from torch_accy.ir import elementwise as ew
 from torch_accy.ir.builder import Arg
 from torch_accy.ir.graph import Value
+from torch_accy.ir.ops import Combine
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, ceil_div, product, quotient
+from torch_accy.ir.sizes import Size, at_most, ceil_div, product, quotient
 
 # A window of up to this many elements is combined elementwise, and a larger one by a reduction.
 _UNROLLED = 25
-_BINARY = {"sum": ew.ADD, "max": ew.MAXIMUM, "min": ew.MINIMUM}
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,16 @@ class Sliding:
         around = g.constant(fill, x.dtype, resized(x.shape, dim, reach))
         padded = g.pad(x, resized([0] * x.rank, dim, self.before), around)
         shape = (*resized(x.shape, dim, self.count), self.width)
-        *indices, within = (g.iota(shape, d) for d in range(len(shape)))
-        indices[dim] = g.add(g.mul(indices[dim], self.stride), g.mul(within, self.dilation))
-        return g.gather(padded, indices)
+        start = g.mul(g.iota(shape, dim), self.stride)
+        return g.take(padded, dim, g.add(start, g.mul(g.iota(shape, x.rank), self.dilation)))
 
     def read_back(self, g: AtenBuilder, y: Value, dim: int, fill: Arg) -> Value:
         """For each element, the results of the windows that span it."""
         span = (self.width - 1) * self.dilation + 1
         most = ceil_div(span, self.stride)
-        runs = resized(y.shape, dim, self.count, self.stride)
-        repeated = g.broadcast(y, runs, [d + (d > dim) for d in range(y.rank)])
         length, before = self.count * self.stride, (most - 1) * self.stride - self.before
-        found = Sliding(length, self.size, most, 1, before, self.stride).read(
-            g, g.reshape(repeated, resized(y.shape, dim, length)), dim, fill
-        )
+        backward = Sliding(length, self.size, most, 1, before, self.stride)
+        found = backward.read(g, g.repeat_each(y, dim, self.stride), dim, fill)
         if not self.exact or quotient(span, self.stride) is not None:
             return found
         phase = g.apply(ew.FMOD, g.add(g.iota(found.shape, dim), self.before), self.stride)
@@ -68,11 +64,8 @@ class Sliding:
 
     def lengths(self, g: AtenBuilder, number: Value, with_padding: bool) -> Value:
         low, high = (-self.before, self.size + self.after) if with_padding else (0, self.size)
-        is_whole = (
-            low == -self.before
-            and larger((self.count - 1) * self.stride - self.before + self.width, high) == high
-        )
-        if is_whole:
+        end = (self.count - 1) * self.stride - self.before + self.width
+        if low == -self.before and at_most(end, high):
             return g.constant(self.width, torch.int64, number.shape)
         start = g.sub(g.mul(number, self.stride), self.before)
         stop = g.apply(ew.MINIMUM, g.add(start, self.width), high)
@@ -94,11 +87,10 @@ class Adaptive:
     def read(self, g: AtenBuilder, x: Value, dim: int, fill: Arg) -> Value:
         widest = smaller(ceil_div(self.size, self.count) + 1, self.size)
         shape = (*resized(x.shape, dim, self.count), widest)
-        *indices, within = (g.iota(shape, d) for d in range(len(shape)))
-        start, stop = self._bounds(g, indices[dim])
-        at = g.add(start, within)
-        indices[dim] = g.apply(ew.MINIMUM, at, self.size - 1)
-        return g.select(g.apply(ew.LT, at, stop), g.gather(x, indices), fill)
+        start, stop = self._bounds(g, g.iota(shape, dim))
+        at = g.add(start, g.iota(shape, x.rank))
+        found = g.take(x, dim, g.apply(ew.MINIMUM, at, self.size - 1))
+        return g.select(g.apply(ew.LT, at, stop), found, fill)
 
     def read_back(self, g: AtenBuilder, y: Value, dim: int, fill: Arg) -> Value:
         return Adaptive(self.count, self.size).read(g, y, dim, fill)
@@ -137,9 +129,7 @@ def _read(g: AtenBuilder, x: Value, windows: Windows, fill: Arg, *, back: bool =
     return x
 
 
-def combine_windows(
-    g: AtenBuilder, kind: Literal["sum", "max", "min"], x: Value, rank: int
-) -> Value:
+def combine_windows(g: AtenBuilder, kind: Combine, x: Value, rank: int) -> Value:
     axes, shape = range(x.rank - rank, x.rank), x.shape[:-rank]
     size = product(x.shape[-rank:])
     if type(size) is not int or size > min(_UNROLLED, g.work_limit):
@@ -150,7 +140,7 @@ def combine_windows(
         for axis, at in zip(axes, place, strict=True):
             tap = g.slice(tap, axis, at, 1)
         taps.append(g.reshape(tap, shape))
-    return functools.reduce(functools.partial(g.apply, _BINARY[kind]), taps)
+    return functools.reduce(functools.partial(g.apply, ew.COMBINES[kind]), taps)
 
 
 def _against_windows(g: AtenBuilder, x: Value, windowed: Value) -> Value:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import rule
 from torch_accy.ir import ops
-from torch_accy.ir.graph import Type, Value
+from torch_accy.ir.graph import Value
 
 
 @torch.library.custom_op("accy::matmul", mutates_args=())
@@ -34,21 +34,16 @@ def matmul(g: AtenBuilder, a: Value, b: Value, role: str) -> Value:
     if role == "vector":
         terms = g.mul(g.widen(a, exact=True), g.widen(_transposed(g, b), exact=True))
         return g.fold("sum", terms, [2])
-    if role == "left":
-        return _contract(g, a, b)
     if role == "right":
-        return _transposed(g, _contract(g, _transposed(g, b), _transposed(g, a)))
-    result = Type(torch.float32, (*a.shape[:2], b.shape[2]))
-    return g.add_node(ops.Dot(uses_tf32(a.dtype), inline=role == "scores"), (a, b), [result]).result
+        return _transposed(g, matmul(g, _transposed(g, b), _transposed(g, a), "left"))
+    shape = (*a.shape[:2], b.shape[2])
+    if role == "left":
+        return g.make(ops.Contract(), (a, b), b.dtype, shape)
+    return g.make(ops.Dot(uses_tf32(a.dtype), role == "scores"), (a, b), torch.float32, shape)
 
 
 def uses_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def _contract(g: AtenBuilder, weights: Value, values: Value) -> Value:
-    result = Type(values.dtype, (*weights.shape[:2], values.shape[2]))
-    return g.add_node(ops.Contract(), (weights, values), [result]).result
 
 
 def _transposed(g: AtenBuilder, x: Value) -> Value:

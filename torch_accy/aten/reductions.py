@@ -93,13 +93,15 @@ def vector_norm(
     return g.apply(ew.POW, g.fold("sum", g.apply(ew.POW, size, order), axes), 1 / order)
 
 
+def _gaps(g: AtenBuilder, x: Value, y: Value) -> Value:
+    """Each row of `x` less each row of `y`."""
+    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
+    return g.sub(rows, g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:])))
+
+
 @rule(aten._cdist_forward)
 def distances(g: AtenBuilder, x: Value, y: Value, order: float, mode: object = None) -> Value:
-    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
-    columns = g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:]))
-    if x.shape[-1] == 0:
-        return g.cast(0, g.result)
-    return vector_norm(g, g.sub(rows, columns), order, -1)
+    return vector_norm(g, _gaps(g, x, y), order, -1) if x.shape[-1] != 0 else g.cast(0, g.result)
 
 
 @rule(aten._pdist_forward)
@@ -112,8 +114,7 @@ def distances_within(g: AtenBuilder, x: Value, order: float = 2.0) -> Value:
     root = g.apply(ew.SQRT, g.convert(g.add(g.mul(number, 8), 1), torch.float64))
     row = g.convert(g.mul(g.sub(root, 1), 0.5), torch.int64)
     column = g.sub(number, g.apply(ew.SHIFT_RIGHT, g.mul(row, g.add(row, 1)), 1))
-    along = g.iota([pairs, width], 1)
-    a, b = (g.gather(g.widen(x), [at, along]) for at in (g.sub(n - 2, row), g.sub(n - 1, column)))
+    a, b = (g.take(g.widen(x), 0, at) for at in (g.sub(n - 2, row), g.sub(n - 1, column)))
     return vector_norm(g, g.sub(a, b), order, -1)
 
 
@@ -123,8 +124,7 @@ def distances_backward(
 ) -> Value:
     if order == 0 or grad.numel == 0:
         return g.cast(0, g.result)
-    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
-    gap = g.sub(rows, g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:])))
+    gap = _gaps(g, x, y)
     size, distance = g.apply(ew.ABS, gap), g.along(g.widen(distance), 0, distance.rank + 1)
     if order == 2:
         slope = g.div(gap, distance)

@@ -162,9 +162,7 @@ def _antialiased(
     # A tap beyond the window repeats its last element, so that no NaN outside it is seen.
     at = g.convert(g.apply(ew.MINIMUM, at, g.sub(stop, 1)), torch.int64)
     shape, dims = (*like.shape, table[1]), (dim, like.rank)
-    indices = [g.iota(shape, d) for d in range(like.rank)]
-    indices[dim] = g.broadcast(at, shape, dims)
-    return indices, g.broadcast(weight, shape, dims)
+    return g.indices(like.rank, dim, g.broadcast(at, shape, dims)), g.broadcast(weight, shape, dims)
 
 
 def _changes(size: Size, count: Size, aligned: bool, factor: Any) -> bool:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, resized
-from torch_accy.aten.indexing import advanced_indices, along_one_dim, from_the_end, rows_at
-from torch_accy.aten.pointwise import add, mul
+from torch_accy.aten.indexing import advanced_indices, from_the_end, rows_at
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
 from torch_accy.aten.segments import sum_by_index
 from torch_accy.ir import elementwise as ew
@@ -96,12 +95,12 @@ def _multiply_into(g: AtenBuilder, base: Value, dim: int, index: Value, updates:
     if hint(shape[-1], g.hints) > _FEW_FACTORS and hint(product(shape), g.hints) > _SMALL_PRODUCT:
         raise Decline("no atomic multiplies, and it has too many updates to look through")
     dims = resized(range(base.rank), dim, base.rank)
-    checked = g.broadcast(g.gather(g.iota([base.shape[dim]], 0), [index]), shape, dims)
+    checked = g.broadcast(g.checked(index, base.shape[dim]), shape, dims)
     factors = g.broadcast(g.widen(updates), shape, dims)
     factors = g.select(g.apply(ew.EQ, checked, g.iota(shape, dim)), factors, 1)
     total = g.fold("min" if base.dtype == torch.bool else "prod", factors, [base.rank])
     ones = g.constant(1, total.dtype, base.shape)
-    return mul(g, g.widen(base), g.pad(g.reshape(total, shape[:-1]), [0] * base.rank, ones))
+    return g.mul(g.widen(base), g.pad(g.reshape(total, shape[:-1]), [0] * base.rank, ones))
 
 
 # Along one dimension, with an index for each element
@@ -127,23 +126,22 @@ def scatter(
             source = g.slice(source, d, 0, size)
     updates = g.cast(source, Type(base.dtype, index.shape))
     if index.shape == resized(base.shape, dim, 1) and reduce in (None, "add"):
-        return _one_to_a_row(g, base, dim, index, updates, accumulate=reduce is not None)
-    return _reduce_into(g, base, along_one_dim(g, index, dim), updates, dim, reduce, include_self)
+        hit = g.apply(ew.EQ, g.iota(base.shape, dim), g.checked(index, base.shape[dim]))
+        return _put_where(g, base, hit, updates, reduce is not None)
+    indices = g.indices(base.rank, dim, index)
+    return _reduce_into(g, base, indices, updates, dim, reduce, include_self)
 
 
 rule(aten.scatter_reduce)(scatter)
 rule(aten.scatter_add)(functools.partial(scatter, reduce="add"))
 
 
-def _one_to_a_row(
-    g: AtenBuilder, base: Value, dim: int, index: Value, updates: Value, *, accumulate: bool
-) -> Value:
-    """No two updates meet, so this is elementwise. Reading an iota keeps the index's check."""
-    checked = g.gather(g.iota([base.shape[dim]], 0), [g.convert(index, torch.int64)])
+def _put_where(g: AtenBuilder, base: Value, hit: Value, updates: Value, accumulate: bool) -> Value:
+    """A scatter in which no two updates meet, and each is known by its place, is elementwise."""
     if accumulate:
         base = g.widen(base)
-        updates = add(g, base, g.widen(updates))
-    return g.select(g.apply(ew.EQ, g.iota(base.shape, dim), checked), updates, base)
+        updates = g.add(base, g.widen(updates))
+    return g.select(hit, updates, base)
 
 
 # Along one dimension, with an index for each slice
@@ -177,8 +175,7 @@ def _is_better_sorted(g: AtenBuilder, base: Value, index: Value) -> bool:
 
 def _sum_of_rows(g: AtenBuilder, zeros: Value, index: Value, rows: Value) -> Value:
     count, width = zeros.shape[0], product(zeros.shape[1:])
-    index = g.reshape(g.convert(index, torch.int64), [index.numel])
-    checked = g.gather(g.iota([count], 0), [index])
+    checked = g.checked(g.reshape(index, [index.numel]), count)
     rows = g.reshape(g.widen(rows), [index.numel, width])
     total = sum_by_index(g, checked, rows, Type(zeros.dtype, (count, width)), -1)
     return g.reshape(total, zeros.shape)
@@ -191,7 +188,7 @@ def index_add(
     if alpha == 1 and dim in (0, -base.rank) and _is_better_sorted(g, base, index):
         return _sum_of_rows(g, base, index, source)
     if alpha != 1:
-        base, source = g.widen(base), mul(g, g.widen(source), alpha)
+        base, source = g.widen(base), g.mul(g.widen(source), alpha)
     return index_reduce(g, base, dim, index, source, "sum")
 
 
@@ -231,11 +228,8 @@ def index_put(
         trailing = base.rank - dim - first.rank
         if all(size == 1 for size in values.shape[: max(values.rank - trailing, 0)]):
             # Every selected place gets the same value, so their number does not matter.
-            values = g.expand(values, base.shape)
-            if accumulate:
-                base = g.widen(base)
-                values = add(g, base, g.widen(values))
-            return g.select(g.along(first, dim, base.rank), values, base)
+            hit = g.along(first, dim, base.rank)
+            return _put_where(g, base, hit, g.expand(values, base.shape), accumulate)
     indices = advanced_indices(g, base.shape, given)
     updates = g.expand(values, indices[0].shape)
     if accumulate and dim == 0 and not others and _is_better_sorted(g, base, first):

@@ -3,7 +3,6 @@
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, common_dtype
-from torch_accy.aten.indexing import along_one_dim
 from torch_accy.aten.reductions import comparable
 from torch_accy.aten.registry import aten, rule
 from torch_accy.ir import elementwise as ew
@@ -23,13 +22,8 @@ def sum_by_index(g: AtenBuilder, index: Value, x: Value, result: Type, left_out:
     starts, stops = g.slice(bounds, 0, 0, rows), g.slice(bounds, 0, 1, rows)
     if left_out != -1:
         stops = g.select(g.apply(ew.EQ, g.iota([rows], 0), left_out), starts, stops)
-    x = g.gather(x, [g.broadcast(order, x.shape, [0]), g.iota(x.shape, 1)])
-    return segment_sum(g, x, starts, stops, result)
-
-
-def segment_sum(g: AtenBuilder, x: Value, starts: Value, stops: Value, result: Type) -> Value:
-    type_ = Type(result.dtype, result.shape)
-    return g.add_node(ops.SegmentSum(), (x, starts, stops), [type_]).result
+    x = g.take(x, 0, g.broadcast(order, x.shape, [0]))
+    return g.make(ops.SegmentSum(), (x, starts, stops), result.dtype, result.shape)
 
 
 def _sorted(g: AtenBuilder, index: Value) -> tuple[Value, ...]:
@@ -50,10 +44,9 @@ def search(g: AtenBuilder, ordered: Value, limits: Value, *, right: bool = False
     """
     length = ordered.shape[-1]
     low, high = (g.constant(n, torch.int64, limits.shape) for n in (0, length))
-    leading = [g.iota(limits.shape, dim) for dim in range(ordered.rank - 1)]
     for _ in range(length.bit_length() if type(length) is int else _BITS_IN_A_COUNT):
         middle = g.apply(ew.SHIFT_RIGHT, g.add(low, high), 1)
-        found = g.gather(ordered, [*leading, g.apply(ew.MINIMUM, middle, length - 1)])
+        found = g.take(ordered, -1, g.apply(ew.MINIMUM, middle, length - 1))
         is_past = g.apply(ew.GT if right else ew.GE, found, limits)
         is_past = g.any_of(is_past, g.apply(ew.EQ, low, high))
         low, high = g.select(is_past, low, g.add(middle, 1)), g.select(is_past, middle, high)
@@ -73,7 +66,7 @@ def searchsorted(
 ) -> Value:
     dtype = common_dtype(ordered, x)
     if sorter is not None and sorter.numel != 0:
-        ordered = g.gather(ordered, along_one_dim(g, sorter, sorter.rank - 1))
+        ordered = g.take(ordered, -1, sorter)
     ordered, x = (comparable(g, g.promote(y, dtype, exact=True)) for y in (ordered, x))
     return search(g, ordered, x, right=right or side == "right")
 

@@ -102,18 +102,14 @@ class Storage:
         buffer = tensor.buffer
         if (old := buffer.memory) is not None and old.type is not None:
             args = (ops.Operand(0),)
-            call = ops.Call(same, "reread", "host", args, {}, ((),), effect="ordered", aliases=True)
+            call = ops.Call(same, "reread", "host", args, effect="ordered", aliases=True)
             buffer.memory = self._g.add_node(call, [old], [old.type], old.name).result
             buffer.version += 1
 
     def _store(self, buffer: Buffer) -> Value:
         assert buffer.type is not None and buffer.type.strides is not None
         source = self._at_start.get(buffer.contents)
-        if (
-            source is not None
-            and not buffer.escapes
-            and _layout(source.type) == _layout(buffer.type)
-        ):
+        if source and not buffer.escapes and _layout(source.type) == _layout(buffer.type):
             return self.in_memory(source)  # a copy that is only read
         g, user = self._g, self._g.origin
         g.origin = buffer.origin

@@ -4,8 +4,8 @@ Nothing guards where an input lies in its storage, or how long that is, so the h
 each call. The offsets within a buffer that the graph computes are those that were traced.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from torch_accy.ir.sizes import Size, at_most, dense_strides, normal
 
 # The importer handles these itself, as a rule sees values and not storage.
 OPS = (aten.as_strided.default, aten.as_strided_scatter.default)
+_VIEW = ops.Call(OPS[0], "aten.as_strided", "host", (ops.Operand(0),), aliases=True)
 
 
 def whole_storage(x: Tensor) -> tuple[Tensor, int]:
@@ -47,7 +48,8 @@ def as_strided_scatter(
         binds = ((length, Read((0,), "size", (0,))), (start, Read((1,))))
         host.bound.update((length, start))
         line = Type(type_.dtype, (length,), (1,))
-        flat = _host_view(g, whole_storage, storage.in_memory(base), (), line, (0,), binds)
+        call = replace(_VIEW, target=whole_storage, paths=((0,),), binds=binds)
+        flat = g.add_node(call, [storage.in_memory(base)], [line]).result
         first = start if offset is None else offset
     else:
         flat = _in_storage_order(g, storage, buffer)
@@ -65,23 +67,9 @@ def as_strided_scatter(
     if not buffer.is_foreign and traced_offset == base.offset:  # tracing may lose the offset
         x = storage.view(copy.buffer, type_, base.offset)
         return storage.alias(x, type_, base.offset, copy.buffer)
-    layout = (type_.shape, type_.strides, start)
-    x = _host_view(g, aten.as_strided.default, storage.in_memory(copy), layout, type_)
+    call = replace(_VIEW, args=(*_VIEW.args, type_.shape, type_.strides, start))
+    x = g.add_node(call, [storage.in_memory(copy)], [type_]).result
     return storage.allocate(x, type_, traced_offset, escapes=True, memory=x)
-
-
-def _host_view(
-    g: AtenBuilder,
-    target: Callable[..., Any],
-    x: Value,
-    args: Sequence[Any],
-    type_: Type,
-    path: tuple[int, ...] = (),
-    binds: tuple[Any, ...] = (),
-) -> Value:
-    arguments = (ops.Operand(0), *args)
-    call = ops.Call(target, "aten.as_strided", "host", arguments, {}, (path,), binds, aliases=True)
-    return g.add_node(call, [x], [type_]).result
 
 
 def _span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:

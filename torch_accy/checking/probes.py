@@ -39,7 +39,7 @@ def with_checks(plan: Plan) -> Plan:
     ) -> CallStep:
         """Calls `target(tensors, *more)`. What it returns is opaque to the plan."""
         args = [ops.Operand(n) for n in range(len(given))], *more
-        node = Node(ops.Call(target, name, "host", args, {}, ((),)), tuple(given), origin)
+        node = Node(ops.Call(target, name, "host", args), tuple(given), origin)
         node.results = (Value(None, node),)
         places[node.result] = Buffer(None, "call", name).whole
         reads = tuple(places[x].buffer for x in given)

@@ -39,19 +39,19 @@ class Builder:
                 self._known = {key: node}  # a value shared across a barrier would have to be stored
         return self._known[key]
 
-    def _add(self, op: Op, operands: Iterable[Value], dtype: torch.dtype, shape: Shape) -> Value:
+    def make(self, op: Op, operands: Iterable[Value], dtype: torch.dtype, shape: Shape) -> Value:
         return self.add_node(op, operands, [Type(dtype, shape)]).result
 
     # Values from nothing
 
     def constant(self, value: Any, dtype: torch.dtype, shape: Sequence[Size] = ()) -> Value:
-        return self._add(ops.Constant(representable(value, dtype)), (), dtype, _shape(shape))
+        return self.make(ops.Constant(representable(value, dtype)), (), dtype, _shape(shape))
 
     def iota(self, shape: Sequence[Size], dim: int) -> Value:
-        return self._add(ops.Iota(dim), (), torch.int64, _shape(shape))
+        return self.make(ops.Iota(dim), (), torch.int64, _shape(shape))
 
     def random(self, seed: Value, draw: int, shape: Sequence[Size]) -> Value:
-        return self._add(ops.Random(draw), [seed], torch.int32, _shape(shape))
+        return self.make(ops.Random(draw), [seed], torch.int32, _shape(shape))
 
     # Elementwise
 
@@ -65,7 +65,7 @@ class Builder:
     def apply(self, op: ew.Elementwise, *args: Arg) -> Value:
         operands = self._alike(args)
         dtype = torch.bool if isinstance(op, ew.Compare) else operands[0].dtype
-        return self._add(op, operands, dtype, operands[0].shape)
+        return self.make(op, operands, dtype, operands[0].shape)
 
     def add(self, a: Arg, b: Arg) -> Value:
         return self.apply(ew.ADD, a, b)
@@ -81,20 +81,20 @@ class Builder:
 
     def select(self, condition: Value, if_true: Arg, if_false: Arg) -> Value:
         a, b = self._alike((if_true, if_false))
-        return self._add(ops.Select(), (condition, a, b), a.dtype, a.shape)
+        return self.make(ops.Select(), (condition, a, b), a.dtype, a.shape)
 
     def convert(self, x: Value, dtype: torch.dtype, *, soft: bool = False) -> Value:
-        return x if x.dtype == dtype else self._add(ops.Convert(soft), [x], dtype, x.shape)
+        return x if x.dtype == dtype else self.make(ops.Convert(soft), [x], dtype, x.shape)
 
     def bitcast(self, x: Value, dtype: torch.dtype) -> Value:
-        return x if x.dtype == dtype else self._add(ops.Bitcast(), [x], dtype, x.shape)
+        return x if x.dtype == dtype else self.make(ops.Bitcast(), [x], dtype, x.shape)
 
     # Movement
 
     def _move(self, op: Op, x: Value, shape: Shape) -> Value:
         if isinstance(x.node.op, ops.Constant):
-            return self._add(x.node.op, (), x.dtype, shape)
-        return self._add(op, [x], x.dtype, shape)
+            return self.make(x.node.op, (), x.dtype, shape)
+        return self.make(op, [x], x.dtype, shape)
 
     def broadcast(
         self, x: Value, shape: Sequence[Size], dims: Sequence[int] | None = None
@@ -137,7 +137,7 @@ class Builder:
             return fill
         if x.shape == fill.shape and all(size == 0 for size in low):
             return x
-        return self._add(ops.Pad(_shape(low)), (x, fill), x.dtype, fill.shape)
+        return self.make(ops.Pad(_shape(low)), (x, fill), x.dtype, fill.shape)
 
     def concatenate(self, pieces: Sequence[Value], dim: int) -> Value:
         first, *rest = [piece for piece in pieces if piece.shape[dim] != 0] or pieces[:1]
@@ -145,10 +145,10 @@ class Builder:
             return first
         length = normal(sum(piece.shape[dim] for piece in pieces))
         shape = (*first.shape[:dim], length, *first.shape[dim + 1 :])
-        return self._add(ops.Concatenate(dim), (first, *rest), first.dtype, shape)
+        return self.make(ops.Concatenate(dim), (first, *rest), first.dtype, shape)
 
     def gather(self, x: Value, indices: Sequence[Value]) -> Value:
-        return self._add(ops.Gather(), (x, *indices), x.dtype, indices[0].shape)
+        return self.make(ops.Gather(), (x, *indices), x.dtype, indices[0].shape)
 
     # Ops that combine elements
 
@@ -162,7 +162,7 @@ class Builder:
     ) -> Value:
         mask = mask or self.constant(True, torch.bool, updates.shape)
         operands = (base, updates, mask, *indices)
-        return self._add(ops.Scatter(combine), operands, base.dtype, base.shape)
+        return self.make(ops.Scatter(combine), operands, base.dtype, base.shape)
 
     def reduce_many(self, op: ops.Reduce, *operands: Value) -> tuple[Value, ...]:
         kept = tuple(size for dim, size in enumerate(operands[0].shape) if dim not in op.axes)
@@ -175,7 +175,7 @@ class Builder:
         return result
 
     def scan(self, kind: Any, x: Value, axis: int) -> Value:
-        return x if x.shape[axis] == 1 else self._add(ops.Scan(kind, axis), [x], x.dtype, x.shape)
+        return x if x.shape[axis] == 1 else self.make(ops.Scan(kind, axis), [x], x.dtype, x.shape)
 
     # The boundary
 

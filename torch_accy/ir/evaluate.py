@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -77,12 +77,24 @@ class Evaluation:
         elif isinstance(op, ops.Call):
             results = self._call(op, operands, node.results)
         elif isinstance(op, ops.Reduce):
-            results = _reduce(op, self.host(op.chunk), *operands)
+            last = tuple(range(-len(op.axes), 0))
+            rows = [x.movedim(op.axes, last).flatten(last[0]) for x in operands]
+            results = self._in_parts(op, lambda at: _reduce(op.kind, *(x[..., at] for x in rows)))
         elif isinstance(op, ops.Attend):
-            results = _attend(op, self.host(op.chunk), node.results[0].dtype, *operands)
+            results = self._in_parts(op, functools.partial(_attend, *operands))
+            results = [results[0].to(node.results[0].dtype), *results[1:]]
         else:
             results = [self._compute(node, *operands)]
         self.values.update(zip(node.results, results, strict=True))
+
+    def _in_parts(
+        self, op: ops.Reduce | ops.Attend, over: Callable[[slice], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        if op.parts is None:
+            return over(slice(None))
+        chunk = self.host(op.chunk)
+        parts = (over(slice(part * chunk, (part + 1) * chunk)) for part in range(op.parts))
+        return [torch.stack(results) for results in zip(*parts, strict=True)]
 
     def _call(self, op: ops.Call, operands: list[Any], results: Sequence[Value]) -> list[Any]:
         def filled(arg: Any) -> Any:
@@ -223,19 +235,7 @@ def _scan(kind: str, x: Tensor, axis: int) -> Tensor:
     return (x.cumsum if kind == "sum" else x.cumprod)(axis, dtype=x.dtype)
 
 
-def _reduce(op: ops.Reduce, chunk: int, *operands: Tensor) -> Sequence[Tensor]:
-    last = tuple(range(-len(op.axes), 0))
-    rows = [x.movedim(op.axes, last).flatten(last[0]) for x in operands]
-    if op.parts is None:
-        return _reduce_rows(op.kind, *rows)
-    parts = [
-        _reduce_rows(op.kind, *(x[..., part * chunk : (part + 1) * chunk] for x in rows))
-        for part in range(op.parts)
-    ]
-    return [torch.stack(results) for results in zip(*parts, strict=True)]
-
-
-def _reduce_rows(kind: str, x: Tensor, *positions: Tensor) -> Sequence[Tensor]:
+def _reduce(kind: str, x: Tensor, *positions: Tensor) -> Sequence[Tensor]:
     if kind in ("sum", "prod"):
         return [(x.sum if kind == "sum" else x.prod)(-1, dtype=x.dtype)]
     if kind in ("max", "min"):
@@ -245,25 +245,16 @@ def _reduce_rows(kind: str, x: Tensor, *positions: Tensor) -> Sequence[Tensor]:
     if kind == "moments":
         total = x.sum(-1)
         return total, (x - total[..., None] / x.shape[-1]).square().sum(-1)
-    (extreme,) = _reduce_rows("min" if kind == "argmin" else "max", x)
+    (extreme,) = _reduce("min" if kind == "argmin" else "max", x)
     if kind == "softmax":
         return extreme, (x - extreme[..., None]).exp().sum(-1)
     (at,) = positions
     found = torch.where((x == extreme[..., None]) | (x != x), at, identity("min", at.dtype))
-    return extreme, *_reduce_rows("min", found)
+    return extreme, *_reduce("min", found)
 
 
-def _attend(
-    op: ops.Attend, chunk: int, dtype: torch.dtype, scores: Tensor, scale: Tensor, values: Tensor
-) -> list[Tensor]:
-    def over(keys: slice) -> list[Tensor]:
-        x = scores[..., keys]
-        peak = torch.nn.functional.pad(x, (0, 1), value=-torch.inf).amax(-1, keepdim=True)
-        terms = (x - peak).exp()
-        weighted = (terms * scale[..., keys]).to(values.dtype).float() @ values[:, keys].float()
-        return [(weighted / terms.sum(-1, keepdim=True)).to(dtype), peak[..., 0], terms.sum(-1)]
-
-    if op.parts is None:
-        return over(slice(None))
-    parts = (over(slice(part * chunk, (part + 1) * chunk)) for part in range(op.parts))
-    return [torch.stack(results) for results in zip(*parts, strict=True)]
+def _attend(scores: Tensor, scale: Tensor, values: Tensor, keys: slice) -> list[Tensor]:
+    peak, total = _reduce("softmax", scores[..., keys])
+    terms = (scores[..., keys] - peak[..., None]).exp()
+    weighted = (terms * scale[..., keys]).to(values.dtype).float() @ values[:, keys].float()
+    return [weighted / total[..., None], peak, total]

@@ -262,8 +262,8 @@ class Call(Unique):
     name: str  # such as "aten.mm"
     kind: Literal["library", "fallback", "host"]  # a host call launches nothing
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    paths: tuple[tuple[int | str, ...], ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    paths: tuple[tuple[int | str, ...], ...] = ((),)
     binds: tuple[tuple[sympy.Symbol, Callable[[Any], Any]], ...] = ()
     # "ordered" keeps its place among such calls and is never dropped: a random draw, a collective.
     # "barrier" may change its operands, so nothing moves across it.

@@ -34,11 +34,8 @@ def fuse_attention(graph: fx.Graph, device: torch.device, target: Target) -> Non
         if operand(peak) in taken or obstacle(example_of(peak), device):
             continue
         opened = {} if peak in backward else _open_biased_products(operand(peak))
-        if (
-            (scores := find_scores(peak, backward))
-            and taken.isdisjoint(scores.axes)
-            and _suits(scores, backward, target)
-        ):
+        scores = find_scores(peak, backward)
+        if scores and taken.isdisjoint(scores.axes) and _suits(scores, backward, target):
             taken.update(scores.axes)
             if not (flash.has_flash(device) and flash.leave_to(scores, peak, backward, target)):
                 _mark(scores, backward)

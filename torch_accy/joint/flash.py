@@ -37,9 +37,8 @@ class _Flash(NamedTuple):
 
 def has_flash(device: torch.device) -> bool:
     cuda = torch.backends.cuda
-    return (
-        device.type == "cuda" and cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
-    )
+    is_on = device.type == "cuda" and cuda.flash_sdp_enabled()
+    return is_on and cuda.is_flash_attention_available()
 
 
 def leave_to(scores: Scores, peak: fx.Node, backward: set[fx.Node], target: Target) -> bool:
@@ -78,9 +77,8 @@ def _recognise(scores: Scores, source: fx.Node, output: fx.Node, peak: fx.Node) 
     q, keys, v = operand(source), operand(source, 1), operand(output, 1)
     spread = [node for node in scores.sources if is_transpose(operand(node, 1), v)]
     score, of_weight = sympy.symbols("score of_weight", real=True)
-    formulas = Formulas(
-        {**dict.fromkeys(spread[:1], of_weight), source: score}, example_of(q).dtype
-    )
+    symbols = {**dict.fromkeys(spread[:1], of_weight), source: score}
+    formulas = Formulas(symbols, example_of(q).dtype)
     rank = example_of(operand(peak)).dim()
     x = formulas.of(operand(peak), (rank - 2, rank - 1))
     scale, causal = x[0] / score, x[1] == -sympy.oo

@@ -17,16 +17,9 @@ from torch_accy.joint.edit import Emitter, argument, equal, evaluate, operand, s
 from torch_accy.joint.strides import Restrider
 
 # The memory-efficient op is left out: not every version of it takes grouped heads.
-_FORWARD = (
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
-_BACKWARD = (
-    aten._scaled_dot_product_flash_attention_backward.default,
-    aten._scaled_dot_product_cudnn_attention_backward.default,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-)
+_KINDS = ("flash_attention", "cudnn_attention", "flash_attention_for_cpu")
+_FORWARD = [getattr(aten, f"_scaled_dot_product_{kind}").default for kind in _KINDS]
+_BACKWARD = [getattr(aten, f"_scaled_dot_product_{kind}_backward").default for kind in _KINDS]
 _HEADS = 1  # the dimension, in every operand and gradient of these ops
 _ALIGNMENT = 16  # bytes, which the GPU's kernels ask of each head's rows
 

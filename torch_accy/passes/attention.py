@@ -10,7 +10,7 @@ from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
 from torch_accy.ir.dtypes import rounds_beyond
 from torch_accy.ir.graph import Graph, Node, Type, Value
-from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, unrounded
+from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, statistic
 from torch_accy.passes.rewrite import rewrite
 from torch_accy.passes.scores import scores_in
 
@@ -53,7 +53,7 @@ def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
         if not shifted or not (difference := operands_of(ew.SUB, shifted[0])):
             continue
         x, peak = difference
-        softmax = _statistic(peak, x, 0)
+        softmax = statistic(ops.Reduce("softmax", (x.rank - 1,)), x, peak)
         if not softmax or x.shape[-1] != weights.shape[-1] or x.dtype != torch.float32:
             continue
         for total in factors:
@@ -82,24 +82,14 @@ def _factors(x: Value, dtype: torch.dtype) -> Iterator[Factor]:
 
 def _divisor(factor: Factor, x: Value) -> Node | None:
     """The softmax whose sum this factor divides each row of `x` by."""
-    op, value = factor
+    (op, value), softmax = factor, ops.Reduce("softmax", (x.rank - 1,))
     if value.shape != x.shape:
         return None
     if op == ew.DIV:
-        return _statistic(value, x, 1)
+        return statistic(softmax, x, value, result=1)
     inverse, dims = before_spreading(value, long_dims(value))
     pair = operands_of(ew.DIV, inverse)
-    return _statistic(pair[1], x, 1, dims) if pair and number(pair[0]) == 1 else None
-
-
-def _statistic(
-    spread: Value, x: Value, which: int, dims: tuple[int, ...] | None = None
-) -> Node | None:
-    source, dims = before_spreading(spread, long_dims(spread) if dims is None else dims)
-    node, last = source.node, (x.rank - 1,)
-    if node.op != ops.Reduce("softmax", last) or source is not node.results[which]:
-        return None
-    return node if unrounded(node.operands[0]) is x and dims == long_dims(x, without=last) else None
+    return statistic(softmax, x, pair[1], dims, 1) if pair and number(pair[0]) == 1 else None
 
 
 def _redirected(graph: Graph, attends: dict[Node, Node]) -> Graph:

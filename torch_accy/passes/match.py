@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_accy.ir import ops
 from torch_accy.ir.dtypes import NARROW_FLOATS
-from torch_accy.ir.graph import Op, Value
+from torch_accy.ir.graph import Node, Op, Value
 
 _SOFT = ops.Convert(soft=True)
 
@@ -43,6 +43,16 @@ def only_moves_unit_dims(x: Value) -> bool:
         return False
     before, after = ([size for size in y.shape if size != 1] for y in (x.node.operands[0], x))
     return before == after
+
+
+def statistic(
+    op: ops.Reduce, x: Value, spread: Value, dims: tuple[int, ...] | None = None, result: int = 0
+) -> Node | None:
+    """The node that applies `op` to `x`, if `spread` gives each row of `x` that result of it."""
+    source, dims = before_spreading(spread, long_dims(spread) if dims is None else dims)
+    node = source.node
+    is_it = node.op == op and source is node.results[result] and unrounded(node.operands[0]) is x
+    return node if is_it and dims == long_dims(x, without=op.axes) else None
 
 
 def before_spreading(x: Value, dims: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:

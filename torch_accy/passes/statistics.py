@@ -11,7 +11,7 @@ from torch_accy.ir import ops
 from torch_accy.ir.builder import Builder
 from torch_accy.ir.graph import Graph, Node, Value
 from torch_accy.ir.sizes import product
-from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, unrounded
+from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, statistic
 from torch_accy.passes.rewrite import rewrite
 
 _PAIRED: dict[str, Literal["softmax", "moments"]] = {"max": "softmax", "sum": "moments"}
@@ -42,8 +42,7 @@ def _shifted_by_max(terms: Value, axes: tuple[int, ...]) -> Node | None:
     """The max, if `terms` is `exp(x - max(x))`."""
     for shifted in operands_of(ew.EXP, terms):
         if difference := operands_of(ew.SUB, shifted):
-            x, peak = difference
-            return _statistic(ops.Reduce("max", axes), x, peak, long_dims(peak))
+            return statistic(ops.Reduce("max", axes), difference[0], difference[1])
     return None
 
 
@@ -61,12 +60,4 @@ def _centred_on_mean(terms: Value, axes: tuple[int, ...]) -> Node | None:
         is_mean = number(pair[1]) == 1 / count
     else:
         return None
-    return _statistic(ops.Reduce("sum", axes), x, pair[0], dims) if is_mean else None
-
-
-def _statistic(op: ops.Reduce, x: Value, spread: Value, dims: tuple[int, ...]) -> Node | None:
-    """The node that applies `op` to `x`, if `spread` gives each row of `x` its own result."""
-    source, dims = before_spreading(spread, dims)
-    node = source.node
-    lined_up = dims == long_dims(x, without=op.axes)
-    return node if node.op == op and unrounded(node.operands[0]) is x and lined_up else None
+    return statistic(ops.Reduce("sum", axes), x, pair[0], dims) if is_mean else None

@@ -80,12 +80,7 @@ class Builder(triton_private.InterpreterBuilder):
         return self.binary_op(x, y, lambda a, b: a - _truncated_quotient(a, b) * b)
 
     def create_ashr(self, x: Lanes, y: Lanes) -> Lanes:
-        signed = f"i{x.data.itemsize}"
-        return x.holding((x.data.view(signed) >> y.data.view(signed)).view(x.data.dtype))
-
-    def create_lshr(self, x: Lanes, y: Lanes) -> Lanes:
-        unsigned = f"u{x.data.itemsize}"
-        return x.holding((x.data.view(unsigned) >> y.data.view(unsigned)).view(x.data.dtype))
+        return self.binary_op(x, y, np.right_shift)
 
     def create_fma(self, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
         wide = np.longdouble if z.data.dtype == np.float64 else np.float64

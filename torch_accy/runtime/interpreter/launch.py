@@ -32,8 +32,6 @@ from torch_accy.runtime.module import TRITON_LOCK, define
 
 @dataclass(frozen=True)
 class Interpreter:
-    reverse: bool = False  # run the programs last to first
-
     builds: ClassVar[bool] = False
     clock: ClassVar[Clock | None] = None
 
@@ -78,7 +76,7 @@ class Interpreter:
             for parameter, tensor in zip(pointers, tensors, strict=True)
         ]
         programs = range(launch.blocks)
-        if self.reverse or any(observer.reverse for observer in observers):
+        if any(observer.reverse for observer in observers):
             programs = programs[::-1]
 
         with TRITON_LOCK, np.errstate(all="ignore"):
