@@ -85,6 +85,13 @@ class Sample:
         first, args, kwargs = tree_unflatten(leaves, self.spec)
         return self.op.op(first, *args, **kwargs)
 
+    def in_float64(self, *tensors):
+        """An op that takes no tensor has its precision as an argument."""
+        if tensors:
+            return self(*tensors)
+        first, args, kwargs = tree_unflatten(self.leaves, self.spec)
+        return self.op.op(first, *args, **kwargs | {"dtype": torch.float64})
+
     def run(self, function, precise=False):
         """The outputs, the inputs afterwards and the gradients."""
         inputs = [copy_of(x, precise) for x in self.tensors]
@@ -146,7 +153,7 @@ def difference(sample, expected, actual, values):
 def is_as_accurate(sample, number, want, got):
     """Is `got` within tolerance of the float64 result, or no farther than eager is at its worst?"""
     try:
-        truth = sample.run(sample, precise=True)[number].double()
+        truth = sample.run(sample.in_float64, precise=True)[number].double()
     except Exception:
         return torch.tensor(False)
     rtol, atol = TOLERANCES[want.dtype]

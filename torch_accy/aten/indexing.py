@@ -61,3 +61,9 @@ def embedding(g: AtenBuilder, table: Value, index: Value, *_: object) -> Value:
 @rule(aten.gather)
 def gather(g: AtenBuilder, x: Value, dim: int, index: Value, **_: object) -> Value:
     return g.take(g.at_least_1d(x), dim, g.at_least_1d(index))
+
+
+@rule(aten.take)
+def take(g: AtenBuilder, x: Value, index: Value) -> Value:
+    """PyTorch's decomposition reads a 0-d index on the host."""
+    return g.gather(g.reshape(x, [x.numel]), [from_the_end(g, index, x.numel)])
