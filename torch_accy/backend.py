@@ -1,7 +1,9 @@
 """Dynamo's entry: `torch.compile(model, backend="accy")`."""
 
+import contextlib
+import gc
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,8 @@ from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.graphs import Replayed
 from torch_accy.runtime.progress import progress
 from torch_accy.tuning.tables import Tables
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def accy(
@@ -43,6 +47,7 @@ def accy(
     key = caching.key_of(gm, example_inputs, device, parsed, executor)
     compiler = _Compiler(device, parsed, executor, cached=key is not None)
     with (
+        _few_collections(),
         progress(lambda: f"compiling a graph of {len(gm.graph.nodes)} ops"),
         caching.entry_for(key) as entry,
     ):
@@ -88,6 +93,17 @@ class _Compiler:
             self.replays = not capture.obstacle
             run = Replayed(run, capture, getattr(run, "constants", ()))
         return caching.Compiled(run) if self.cached else run
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """A compilation makes millions of objects that last. Searching them for garbage is wasted."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _raising(error: AccyError) -> Callable[[list[Any]], Any]:
