@@ -13,7 +13,7 @@ def pytest_addoption(parser):
         "--device",
         default="cpu",
         choices=("cpu", "cuda"),
-        help="where tests/kernels and tests/differential run; cpu is the interpreter",
+        help="where tests/kernels, tests/differential and tests/gpu run; cpu is the interpreter",
     )
 
 

@@ -76,7 +76,7 @@ def load(plan, executor):
         return buffer
 
     with mock.patch.multiple(torch_private, allocate_cpu=allocate, allocate_cuda=allocate):
-        return pipeline.load(plan, executor, trusts_inputs=False)
+        return pipeline.load(plan, executor, trusts_inputs=False).loaded
 
 
 def kernel_steps(plan):

@@ -31,7 +31,7 @@ from torch_accy.target import find_target
 
 _FRAME = re.compile(r'([^/"]*)", line (\d+)')  # without the folder, so that a cache can be moved
 _PLAIN = (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
-_TORCHS_OPS = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd")
+_TORCHS_OPS = ("aten", "prims", "higher_order", "_c10d_functional", "_c10d_functional_autograd")
 
 
 @dataclass
@@ -125,9 +125,9 @@ class _Pickler(pickle.Pickler):
 
 
 def _is_opaque(x: object) -> bool:
-    """A custom op or a tensor subclass is traced through code and state that no key sees."""
+    """No key sees the code of a custom op, a user's Triton kernel or a tensor subclass."""
     if name := torch_private.operator_name(x):
-        return name.partition(".")[0] not in (*_TORCHS_OPS, "higher_order")
+        return name.partition(".")[0] not in _TORCHS_OPS or "triton_kernel" in name
     return isinstance(x, Tensor) and type(x) not in _PLAIN
 
 

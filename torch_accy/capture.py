@@ -41,10 +41,10 @@ def capture_of(
     ]
     if reasons:
         return Capture(role, device.index or 0, f"in the {role} graph, {reasons[0]}")
-    symbolic = [at for at, node in enumerate(inputs) if _is_symbolic(node.meta.get("val"))]
+    symbolic = tuple(at for at, node in enumerate(inputs) if _is_symbolic(node.meta.get("val")))
     outputs: Any = gm.graph.output_node().args[0]
-    traces = [getattr(x, "stack_trace", None) for x in outputs]
-    return Capture(role, device.index or 0, None, *map(tuple, (static, mutated, symbolic, traces)))  # type: ignore[arg-type]
+    traces = tuple(getattr(x, "stack_trace", None) for x in outputs)
+    return Capture(role, device.index or 0, None, tuple(static), tuple(mutated), symbolic, traces)
 
 
 def _obstacle(node: Node, device: torch.device) -> str | None:
@@ -52,15 +52,11 @@ def _obstacle(node: Node, device: torch.device) -> str | None:
     for x in torch_private.tree_leaves(node.meta.get("val")):
         if isinstance(x, Tensor) and x.device != device and not x.is_meta:
             return f"{node.name} is on {x.device}, and not on {device}"
-    if node.op == "call_function" and _decides(node):
+    if getattr(node.target, "__name__", "").startswith(_DECIDING):
         return f"{node.name} decides on the host what runs"
     if torch_private.cannot_be_captured(node):
         return f"{node.name} waits for the card, or has a size that depends on data"
     return None
-
-
-def _decides(node: Node) -> bool:
-    return getattr(node.target, "__name__", "").startswith(_DECIDING)
 
 
 def _written_by(node: Node) -> list[Node]:

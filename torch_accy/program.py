@@ -36,7 +36,7 @@ class Program:
     _builds: list[concurrent.futures.Future[Launch]] = field(default_factory=list)
 
     def __call__(self, args: list[Any]) -> Any:
-        return self._run(args)
+        return self.loaded(args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.host, self.executor, self.stage, self.key)
@@ -71,7 +71,7 @@ class Program:
         return variants.chooser(self.host.kernels[name], advice, key)
 
     @functools.cached_property
-    def _run(self) -> Callable[[list[Any]], Any]:
+    def loaded(self) -> Callable[[list[Any]], Any]:
         if self.executor.builds:
             self.wait()
         scope = {"math": math, "torch": torch, **host_names(self.stage.device), **self.host.objects}

@@ -170,3 +170,30 @@ def test_the_logger_prints_each_form():
     assert graph.startswith("graph(")
     assert host.startswith("def run(")
     assert "@triton.jit" in kernel
+
+
+def test_inductors_options_are_mapped_or_else_ignored_with_one_warning():
+    theirs = {"triton.cudagraphs": True, "max-autotune": True, "max_autotune_gemm": False}
+    theirs |= {"emulate_precision_casts": True, "shape_padding": True, "epilogue_fusion": True}
+    with pytest.warns(UserWarning, match="ignores.*epilogue_fusion, shape_padding") as seen:
+        parsed, _ = (torch_accy.Options.parse(None, theirs) for _ in range(2))
+    assert len(seen) == 1
+    assert parsed == torch_accy.Options(cudagraphs=True, autotune=True, numerics="eager")
+    with pytest.raises(torch_accy.InvalidOption, match="unknown option 'triton.cudagraph'"):
+        torch_accy.Options.parse(None, {"triton.cudagraph": True})
+
+
+def test_a_mode_is_a_set_of_options():
+    parse = torch_accy.Options.parse
+    assert parse("max-autotune") == torch_accy.Options(cudagraphs=True, autotune=True)
+    assert parse("reduce-overhead", {"triton.cudagraphs": False}) == torch_accy.Options()
+
+
+def test_kernels_show_in_the_profiler_under_their_own_names():
+    compiled, x = accy(lambda x: (x + 1).softmax(0)), torch.randn(8)
+    with kernels() as launches:
+        compiled(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    assert launches[0].source.name == "add_softmax"
+    assert [event.name for event in profile.events()].count("add_softmax") == 1

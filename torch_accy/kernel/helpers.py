@@ -58,11 +58,11 @@ def combiner(b: KernelBuilder, kind: str, dtype: torch.dtype) -> Function:
     return b.helper(f"{kind}_{short_name(dtype)}", define, x=dtype, y=dtype)
 
 
-def random_bits(b: KernelBuilder, seed: Var, draw: int, position: Var) -> Var:
+def random_bits(b: KernelBuilder, seed: Var, draw: Var, position: Var) -> Var:
     """The four lanes of a thread that share a counter compile to one run of Philox."""
     dtypes = {"seed": seed.dtype, "draw": torch.int32, "position": position.dtype}
     helper = b.helper("random_bits", _random_bits, **dtypes)
-    return b.invoke(helper, seed, b.constant(draw, torch.int32), position)
+    return b.invoke(helper, seed, draw, position)
 
 
 def _random_bits(b: KernelBuilder, seed: Var, draw: Var, position: Var) -> Var:

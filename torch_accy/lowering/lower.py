@@ -2,9 +2,15 @@
 
 from dataclasses import replace
 
+import sympy
+
 from torch_accy.errors import InvalidArtifact
+from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.lowering.batch import Batch
+from torch_accy.lowering.body import Instruction
 from torch_accy.lowering.buffers import plan_buffers
+from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.fusion import footprint, fuse
 from torch_accy.lowering.kernels import kernel_step
 from torch_accy.lowering.legality import broken_rule
@@ -38,9 +44,30 @@ def lower(graph: Graph, target: Target, options: Options) -> Plan:
 
 def _with_equal_kernels_merged(steps: list[Step]) -> list[Step]:
     known: dict[AnyTemplate, AnyTemplate] = {}
+    steps = [_with_draws_as_scalars(s) if isinstance(s, KernelStep) else s for s in steps]
     return [
         replace(step, template=known.setdefault(step.template, step.template))
         if isinstance(step, KernelStep)
         else step
         for step in steps
     ]
+
+
+def _with_draws_as_scalars(step: KernelStep) -> KernelStep:
+    """Layers with dropout differ in the numbers of their draws, and in nothing else."""
+    symbols: dict[int, sympy.Symbol] = {}
+
+    def general(instruction: Instruction) -> Instruction:
+        if not isinstance(op := instruction.op, ops.Random):
+            return instruction
+        fresh = sympy.Symbol(f"draw_{len(symbols)}", integer=True)
+        return instruction._replace(op=ops.Random(symbols.setdefault(op.draw, fresh)))
+
+    pieces = tuple(
+        replace(x, body=replace(x.body, instructions=tuple(map(general, x.body.instructions))))
+        for x in (() if isinstance(step.template, Batch) else step.template.pieces)
+    )
+    if not symbols:
+        return step
+    template = Bundle(pieces) if isinstance(step.template, Bundle) else pieces[0]
+    return replace(step, template=template, draws=tuple((s, n) for n, s in symbols.items()))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import sympy
+
 from torch_accy.errors import Origin
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Value
@@ -29,6 +31,7 @@ class KernelStep(Step):
     origins: tuple[Origin, ...]  # of the ATen ops that it does, or does a part of
     bytes: int  # distinct ones, at the traced sizes; a further pass counts again
     apart: tuple[tuple[Buffer, str], ...]  # why it did not join the kernel that writes a buffer
+    draws: tuple[tuple[sympy.Symbol, int], ...] = ()  # what the template's symbols for them mean
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ _MOST_TILES = 8
 # multiprocessor would hold fewer than 16 warps.
 _MOST_VALUES = 96
 _SHORTEST_BUCKET = 32
+_HEAVY = 60  # instructions for each element, from which they count for more than a wide access
 _INTERPRETER_BLOCK = 1 << 18
 
 # A split reduction's chunk is a multiple of the looped side of its tile, which is at most this.
@@ -48,6 +49,7 @@ class Pressure(NamedTuple):
     held: int = 1  # to outlast a reduction, if the block holds its row
     walking: int = 1  # for one step of a loop, if it does not
     tile_bytes: int = 0  # loaded beside a matrix product, as a bias or a mask is
+    instructions: int = 0  # of an elementwise kernel
 
 
 def leaner(schedule: Schedule, domain: Domain) -> Schedule | None:
@@ -88,7 +90,7 @@ def choose_schedule(
     if type(domain.rows) is not int:
         rows = 1 << 30
     if domain.kind == "elementwise":
-        return _for_elementwise(domain, rows, columns)
+        return _for_elementwise(domain, rows, columns, pressure, target)
     return _for_rows(domain, rows, columns, pressure)
 
 
@@ -111,13 +113,19 @@ def resident_threads(columns: int, quad: int, live: int) -> int | None:
     return min(fitting, key=lanes, default=None)
 
 
-def _for_elementwise(domain: Domain, rows: int, columns: int) -> Schedule:
+def _for_elementwise(
+    domain: Domain, rows: int, columns: int, pressure: Pressure, target: Target
+) -> Schedule:
     if domain.transposes:
         across = min(power_of_two(columns), 8 * domain.quad)
         return Schedule(256, min(power_of_two(rows), 512 * domain.quad // across), across)
     if domain.rows != 1:
         across = math.gcd(columns, 256 * domain.quad)
         return Schedule(256, min(power_of_two(rows), 256 * domain.quad // across), across)
+    if type(domain.columns) is int and pressure.instructions >= _HEAVY:
+        # Its time is that of one thread, and so is the compiler's: spread it over the card.
+        each = power_of_two(ceil_div(columns, 256 * 4 * target.multiprocessors))
+        return Schedule(256, 1, min(256 * min(each, domain.quad), power_of_two(columns)))
     if type(domain.columns) is int and columns <= 128 * domain.quad:
         return Schedule(128, 1, power_of_two(columns))
     return Schedule(256, 1, 256 * domain.quad)

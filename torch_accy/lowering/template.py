@@ -99,11 +99,13 @@ class Template:
     @cached_property
     def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
         """The host expressions that the kernel takes as values."""
-        return tuple(
-            (op, dtype)
-            for op, _, dtype, _ in map(self.body.__getitem__, self.body.live)
-            if isinstance(op, ops.Constant) and isinstance(op.value, sympy.Basic)
-        )
+        live = [self.body[number] for number in self.body.live]
+        draws = [
+            (ops.Constant(x.op.draw), torch.int64) for x in live if isinstance(x.op, ops.Random)
+        ]
+        constants = [(x.op, x.dtype) for x in live if isinstance(x.op, ops.Constant)]
+        symbolic = (x for x in (*constants, *draws) if isinstance(x[0].value, sympy.Basic))
+        return tuple(dict.fromkeys(symbolic))
 
     def variant(
         self, aligned: bool, sizes: Sequence[int], spills: int = 0, advice: Advice = no_advice

@@ -16,6 +16,8 @@ from torch_accy.runtime.store import default_store, source_digest
 _MOST_ATTEMPTS = 4
 _FRAME_ALIGNMENT = 8
 _COMMENT = re.compile(r"^ *#.*$", re.MULTILINE)
+# A text, an attribute and a keyword are each taken whole, so that none passes for a variable.
+_WORD = re.compile(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\.?\b\w+=?""")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +35,25 @@ class Cubin:
         return int(self.metadata["shared"])
 
 
-def build(source: KernelSource, arch: int) -> Cubin:
-    """Compiles for `arch`, such as 90 for sm_90. Sources that differ in comments share a cubin."""
-    return _build(replace(source, text=_COMMENT.sub("", source.text)), arch)
-
-
 @cache
-def _build(source: KernelSource, arch: int) -> Cubin:
-    store, key = default_store(), repr((source, arch, _toolchain()))
+def build(source: KernelSource, arch: int) -> Cubin:
+    """Compiles for `arch`, such as 90 for sm_90, unless an equal kernel was compiled before."""
+    store, key = default_store(), repr((_anonymous(source), arch, _toolchain()))
     if stored := store.get("cubins", key):
         return pickle.loads(stored)  # type: ignore[no-any-return]
     built = workers.call(_compile, source, arch)
     store.put("cubins", key, pickle.dumps(built))
     return built
+
+
+def _anonymous(source: KernelSource) -> KernelSource:
+    """Without its comments, and with numbers for the names of its parameters and variables."""
+    head, marker, kernel = _COMMENT.sub("", source.text).rpartition(f"def {source.name}(")
+    own = [p.name for p in source.parameters] + re.findall(r"^ +(\w+) = ", kernel, re.MULTILINE)
+    numbers = {name: f"${n}" for n, name in enumerate(dict.fromkeys(own))}
+    kernel = _WORD.sub(lambda word: numbers.get(word[0], word[0]), kernel)
+    parameters = tuple(replace(p, name=numbers[p.name]) for p in source.parameters)
+    return replace(source, text=head + marker + kernel, parameters=parameters)
 
 
 @cache

@@ -131,12 +131,9 @@ class _Host:
         if template.sizes or template.scalars:
             arguments.append(_sizes(template.sizes))
         if template.scalars:
-            arguments.append(
-                _tuple(
-                    f"{'float' if dtype.is_floating_point else 'int'}({python_source(op.value)})"
-                    for op, dtype in template.scalars
-                )
-            )
+            kinds = ("float" if dtype.is_floating_point else "int" for _, dtype in template.scalars)
+            values = (dict(step.draws).get(op.value, op.value) for op, _ in template.scalars)
+            arguments.append(_tuple(map("{}({})".format, kinds, map(python_source, values))))
         place = comment(step.origin.location)
         self._line(f"{self._kernels[template]}({', '.join(arguments)})  {place}")
 

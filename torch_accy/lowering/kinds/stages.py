@@ -6,6 +6,7 @@ from torch_accy.ir import ops
 from torch_accy.lowering.body import Body, Check, Effect, Load, Result
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.index import Axis
+from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.roots import PART
 from torch_accy.lowering.schedule import Pressure
 
@@ -65,7 +66,9 @@ def pressure_of(body: Body, domain: Domain) -> Pressure:
         )
         return Pressure(tile_bytes=sum(load.dtype.itemsize for load in loads))
     if domain.kind == "elementwise":
-        return Pressure()
+        work = [body[number].op for number in body.live]
+        shares_draws = any(isinstance(op, ops.Random) for op in work)  # a quad runs Philox once
+        return Pressure(instructions=0 if shares_draws else sum(map(instruction_cost, work)))
     return Pressure(_held(body, domain), max(map(walking, stages_of(body, domain.reduced))))
 
 

@@ -135,7 +135,9 @@ class Tile:
                     b.load(pointer, self._offset(offset), mask, zero_fill=fill), pointer.name
                 )
             case ops.Random(draw):
-                return named(helpers.random_bits(b, args[0], draw, self._narrow(args[1])), "bits")
+                given = frame.scalars.get((ops.Constant(draw), torch.int64))
+                which = b.convert(given, torch.int32) if given else b.constant(draw, torch.int32)
+                return named(helpers.random_bits(b, args[0], which, self._narrow(args[1])), "bits")
             case ops.Scan():
                 assert self._scanner is not None
                 return self._scanner(number, args[0])
