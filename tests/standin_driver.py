@@ -53,7 +53,8 @@ int cuFuncGetAttribute(int *out, int attribute) { *out = attribute ? 0 : 1024; r
 int cuModuleLoadData(long *out) { on_load(*out = ++modules); return 0; }
 int cuModuleGetFunction(long *out, long module) { *out = module; return 0; }
 int cuModuleUnload(long module) { if (on_unload) on_unload(module); return 0; }
-int cuLaunchKernelEx(void *config, long f, void **args) { on_launch(config, f, args); return 0; }
+int cuLaunchKernelEx(void *c, long f, void **a) { if (on_launch) on_launch(c, f, a); return 0; }
+int cuPointerGetAttribute(long *out, int attribute, long pointer) { *out = pointer; return 0; }
 """ + "".join(
     f"int cu{name}(void) {{ return 0; }}\n"
     for name in (
@@ -63,7 +64,6 @@ int cuLaunchKernelEx(void *config, long f, void **args) { on_launch(config, f, a
         "FuncSetAttribute",
         "FuncSetCacheConfig",
         "GetErrorString",
-        "PointerGetAttribute",
         "StreamIsCapturing",
     )
 )
@@ -143,6 +143,9 @@ class Driver:
         self.exchange_device(0)
         test(self, **arguments)
         assert not self._faults, self._faults
+
+    def stop_recording(self):
+        ctypes.c_void_p.in_dll(self._library, "on_launch").value = None
 
     def _build_library(self):
         path = Path(self._folder.name, "libcuda.so.1")

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import tempfile
 import threading
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -84,13 +85,16 @@ def switched(setter, on, off):
         setter(off)
 
 
+MATMUL = torch.backends.cuda.matmul
 SURROUNDINGS = {
     "our source": lambda: mock.patch.object(caching, "source_digest", lambda folder: "edited"),
     "torch": lambda: mock.patch.object(torch, "__version__", f"{torch.__version__}.1"),
     "sympy": lambda: mock.patch("sympy.__version__", "0.1"),
     "TORCH_ACCY_TARGET": lambda: mock.patch.dict("os.environ", TORCH_ACCY_TARGET="a100"),
     "determinism": lambda: switched(torch.use_deterministic_algorithms, True, False),
-    "precision": lambda: switched(torch.set_float32_matmul_precision, "high", "highest"),
+    "precision": lambda: switched(
+        partial(setattr, MATMUL, "fp32_precision"), "tf32", MATMUL.fp32_precision
+    ),
     "default dtype": lambda: switched(torch.set_default_dtype, torch.float64, torch.float32),
     "attention": lambda: sdpa_kernel(SDPBackend.MATH),
     "cudnn": lambda: switched(torch._C._set_cudnn_enabled, False, True),
@@ -108,6 +112,7 @@ def test_changing_any_part_of_the_key_misses():
     for name, surroundings in SURROUNDINGS.items():
         with surroundings():
             assert work(double, x)[0] == 1, name
+        assert work(double, x) == (0, 0), name
     for name, value in OPTIONS.items():
         assert work(double, x, **{name: value})[0] == 1, name
     for other in (x.t(), x.double(), x[:3], x.clone().requires_grad_()):
@@ -201,11 +206,17 @@ def test_what_cannot_be_pickled_runs_and_is_not_kept(monkeypatch):
 
 
 def test_a_refusal_in_backward_waits_for_backward():
+    def refusing(graph, *args, real=pipeline.make_plan):
+        if any(node.name.startswith("tangents") for node in graph.graph.nodes):
+            raise UnsupportedOperation("not in backward")
+        return real(graph, *args)
+
     x = torch.rand(4, requires_grad=True)
-    with kernels():
-        y = accy(lambda x: x.digamma().sin(), strict=True)(x + 1)
-    with raises(UnsupportedOperation, "polygamma"):
+    with kernels(), mock.patch.object(pipeline, "make_plan", refusing):
+        y = accy(double)(x)
+    with raises(UnsupportedOperation, "not in backward"):
         y.sum().backward()
+    assert work(double, x)[0] == 2
 
 
 def test_a_hit_may_retain_its_graph():

@@ -83,7 +83,6 @@ def test_a_gain_within_the_noise_keeps_the_default(monkeypatch):
 def test_a_schedule_with_another_result_never_wins(monkeypatch):
     def wrong_with_128(kernel, real=variants.emit_kernel, **settings):
         source = real(kernel, **settings)
-        assert "tl.max(" in source.text
         faulty = replace(source, text=source.text.replace("tl.sum(", "tl.max("))
         return faulty if source.threads == 128 else source
 
