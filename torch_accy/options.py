@@ -13,7 +13,7 @@ from torch_accy.target import Target, requested_target
 
 Numerics = Literal["default", "eager", "fast"]
 
-MODES: dict[str, dict[str, bool]] = {
+MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "lite": {},
     "reduce-overhead": {"cudagraphs": True},

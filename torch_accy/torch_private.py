@@ -83,7 +83,7 @@ def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
     settings = {"enable_autograd_cache": bool(folder), "enable_remote_autograd_cache": False}
     settings |= {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
     place = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(folder)} if folder else {}
-    with config.patch(settings), mock.patch.dict(os.environ, place):  # type: ignore[attr-defined]
+    with config.patch(settings), mock.patch.dict(os.environ, place):
         yield
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from math import gcd
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_accy import torch_private
 from torch_accy.artifact import Chooser, KernelSource, Launch, Table
 from torch_accy.runtime import cubin, triton_private
-from torch_accy.runtime.clock import Clock, cuda_clock
+from torch_accy.runtime.clock import cuda_clock
 from torch_accy.runtime.executor import (
     ALIGNMENT,
     REMEMBERED_CHOICES,
@@ -33,8 +33,8 @@ class CudaDevice:
     index: int
     replays: bool = False  # does the host function run under CUDA graph trees?
 
-    builds: ClassVar[bool] = True
-    clock: ClassVar[Clock | None] = staticmethod(cuda_clock)
+    builds = True
+    clock = staticmethod(cuda_clock)
 
     def settle(self, launch: Launch) -> Launch:
         return cubin.without_spills(launch, architecture(self.index)) if launch.blocks else launch

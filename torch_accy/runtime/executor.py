@@ -1,7 +1,7 @@
 """What a host function needs from whatever runs its kernels."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -29,8 +29,13 @@ class Kernel(Protocol):
 
 
 class Executor(Protocol):
-    builds: ClassVar[bool]  # does `settle` take long enough to be started ahead?
-    clock: ClassVar[Clock | None]  # None where times say nothing of a GPU
+    @property
+    def builds(self) -> bool:
+        """Does `settle` take long enough to be started ahead?"""
+
+    @property
+    def clock(self) -> Clock | None:
+        """None where times say nothing of a GPU."""
 
     def settle(self, launch: Launch) -> Launch:
         """Builds a launch. The result is that one, or a leaner one if it spills."""

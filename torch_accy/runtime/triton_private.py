@@ -85,7 +85,7 @@ def compile_kernel(
     for stage in stages.values():
         forms.append(stage(forms[-1], metadata))
     metadata["packed"] = backend.pack_metadata(SimpleNamespace(**metadata))
-    return metadata, *forms[-2:]
+    return metadata, forms[-2], forms[-1]
 
 
 def resource_usage(code: bytes, name: str) -> dict[str, int]:

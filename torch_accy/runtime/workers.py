@@ -74,7 +74,7 @@ def serve() -> None:
         while select.select([requests], [], [], _IDLE_SECONDS)[0]:
             request = pickle.load(requests)
             try:
-                answer = None, request[0](*request[1])
+                answer: tuple[str | None, Any] = None, request[0](*request[1])
             except Exception:
                 answer = traceback.format_exc(), None
             pickle.dump(answer, out)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ VERSION = 1
 SHIPPED = Path(__file__).parents[1] / "tables"
 
 _ENTRY = {"kernel": str, "sizes": list, "card": str, "schedule": dict}
-_SCHEDULE = {"threads": int, "rows": int, "columns": int, "looped": bool, "depths": list}
-_SCHEDULE |= {"stages": int}
+_SCHEDULE = dict.fromkeys(("threads", "rows", "columns", "stages"), int) | {
+    "looped": bool,
+    "depths": list,
+}
 
 Entries = dict[Key, tuple[Schedule, dict[str, Any]]]  # each also as it was written
 
@@ -88,7 +91,8 @@ def _read(path: Path, version_of_file: object) -> Entries:
         for number, entry in enumerate(table["entries"], 1):
             place = f"entry {number} of the tuning table {path}, {json.dumps(entry)[:100]},"
             given = _checked(_checked(entry, _ENTRY)["schedule"], _SCHEDULE)
-            schedule = Schedule(**given | {"depths": _integers(given["depths"])})
+            given["depths"] = _integers(given["depths"])
+            schedule = Schedule(**given)
             key = Key(entry["kernel"], _integers(entry["sizes"]), entry["card"])
             if key in entries:
                 raise ValueError("an earlier entry has the same kernel, sizes and card")
@@ -98,7 +102,7 @@ def _read(path: Path, version_of_file: object) -> Entries:
     return entries
 
 
-def _checked(value: Any, types: dict[str, type]) -> dict[str, Any]:
+def _checked(value: Any, types: Mapping[str, type]) -> dict[str, Any]:
     for name, kind in types.items():
         if not isinstance(value, dict) or type(value.get(name)) is not kind:
             raise ValueError(f"it needs {name!r}, of the type {kind.__name__}")

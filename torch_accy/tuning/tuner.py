@@ -127,7 +127,7 @@ class _Scratch:
 
     def __init__(self, tensors: tuple[Tensor, ...], written: list[Tensor]) -> None:
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in written}
-        copies = {start: storage.clone() for start, storage in storages.items()}  # type: ignore[no-untyped-call]
+        copies = {start: storage.clone() for start, storage in storages.items()}
         self._pairs = [(copies[start], storage) for start, storage in storages.items()]
 
         def moved(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.runtime import triton_private
-from torch_accy.runtime.clock import Clock
 from torch_accy.runtime.executor import (
     ALIGNMENT,
     REMEMBERED_CHOICES,
@@ -32,8 +31,7 @@ from torch_accy.runtime.module import TRITON_LOCK, define
 
 @dataclass(frozen=True)
 class Interpreter:
-    builds: ClassVar[bool] = False
-    clock: ClassVar[Clock | None] = None
+    builds, clock = False, None
 
     def settle(self, launch: Launch) -> Launch:
         return launch
