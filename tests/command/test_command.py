@@ -139,7 +139,8 @@ def test_each_kind_of_model_trains(folder, config, architecture, inputs):
     assert report.name.endswith(inputs)
     kinds = {(graph.role, bool(step.launch)) for graph in report.graphs for step in graph.steps}
     assert {("forward", True), ("backward", True)} <= kinds
-    assert "aten.bmm" not in {step.name for graph in report.graphs for step in graph.steps}
+    if architecture != "T5Model":  # the CPU cannot fuse attention with a learned bias
+        assert "aten.bmm" not in {step.name for graph in report.graphs for step in graph.steps}
 
 
 @pytest.mark.sweep
