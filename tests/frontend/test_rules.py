@@ -127,3 +127,9 @@ def test_draws_have_their_distributions(draw, mean, variance):
     assert draws.mean() == pytest.approx(mean, abs=0.02)
     assert draws.var() == pytest.approx(variance, rel=0.04)
     assert draws.corrcoef()[0, 1].abs() < 0.02
+
+
+@pytest.mark.parametrize(("dim", "shape"), [(0, (4, 1, 1)), (2, (1, 1, 5))])
+def test_the_gradients_of_a_weight_norm(dim, shape):
+    args = torch.randn(4, 3, 5, requires_grad=True), torch.randn(shape, requires_grad=True)
+    compiled_like_eager(lambda v, length: torch._weight_norm(v, length, dim), args)

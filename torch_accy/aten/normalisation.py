@@ -238,3 +238,18 @@ def batch_norm_backward(
         along_unit = g.mul(centred, g.mul(g.div(grad_weight, n), rstd))
         grad = g.sub(g.sub(grad, along_unit), g.div(grad_bias, n))
     return g.mul(grad, _affine(g, rstd, weight, None, shape)), grad_weight, grad_bias
+
+
+# Of a weight, whose forward is decomposed
+
+
+@rule(aten._weight_norm_interface_backward)
+def weight_norm_backward(
+    g: AtenBuilder, grad: Value, v: Value, length: Value, norm: Value, dim: int
+) -> tuple[Value, Value]:
+    v, axes = g.widen(v), _others(v, [dim])
+    grad, shape = g.promote(grad, v.dtype), kept_shape(v, axes)
+    inverse = g.div(1, _like(g, v, norm, shape))
+    grad_length = g.mul(g.fold("sum", g.mul(grad, v), axes), inverse)
+    across = g.sub(grad, g.mul(v, g.mul(grad_length, inverse)))
+    return g.mul(across, g.mul(_like(g, v, length, shape), inverse)), grad_length
