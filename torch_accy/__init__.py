@@ -18,6 +18,7 @@ from torch_accy.errors import (
 )
 
 if TYPE_CHECKING:
+    from torch_accy.compiling import compile
     from torch_accy.options import Options
     from torch_accy.report.explain import explain
     from torch_accy.report.report import Report
@@ -33,11 +34,13 @@ __all__ = [
     "UnsupportedOperation",
     "WorkExhausted",
     "WrongResult",
+    "compile",
     "explain",
 ]
 
 _LAZY = {
     "Options": "torch_accy.options",
+    "compile": "torch_accy.compiling",
     "explain": "torch_accy.report.explain",
     "Report": "torch_accy.report.report",
 }

@@ -247,6 +247,26 @@ def uncompiled_alias(module: torch.nn.Module) -> Any:
     return alias
 
 
+def traceable_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """A module's hooks and forward, as something from which Dynamo will make a graph."""
+    if not type(module).forward.__module__.startswith("torch."):
+        return module._call_impl
+    # Dynamo starts in no frame of torch's own, and a `Sequential` of layers has no other.
+    return lambda *args, **kwargs: module._call_impl(*args, **kwargs)
+
+
+def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """As `module.compile()` does: copies, pickles and traces of a parent do not see `call`."""
+    module._compiled_call_impl = call
+
+
+def allowing_graphs(count: int) -> Any:
+    """Within it, Dynamo makes at least so many graphs of a function before it gives up."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=max(count, config.recompile_limit))
+
+
 def compiler_failure(error: BaseException) -> BaseException | None:
     """What a backend raised, if `error` is Dynamo's wrapping of it."""
     return getattr(error, "inner_exception", None)

@@ -1,0 +1,60 @@
+"""The programs in examples/. Those that take a model get a tiny one."""
+
+import re
+import runpy
+import sys
+
+import pytest
+
+from tests.backend.helpers import ROOT, kernels
+from tests.scripts.families import FAMILIES
+from tests.scripts.parts import tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch_accy found no CUDA device")
+
+
+@pytest.fixture
+def output_of(monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    def output_of(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        with kernels():
+            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return output_of
+
+
+@pytest.fixture
+def model(tmp_path):
+    FAMILIES["Llama"].build(initializer_range=0.3).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def losses(output):
+    return [float(x) for x in re.findall(r": loss (\S+)", output)]
+
+
+def test_train(output_of):
+    first, *_, last = losses(output_of("train.py"))
+    assert last < first / 2
+
+
+@pytest.mark.sweep
+def test_generate(output_of, model):
+    eager, compiled = (line.split()[1:] for line in output_of("generate.py", model).splitlines())
+    assert compiled == eager
+    assert len(eager) > len("the cat sat on the".split())
+
+
+@pytest.mark.sweep
+def test_finetune_lora(output_of, model):
+    before, after = losses(output_of("finetune_lora.py", model))
+    assert after < before
+
+
+@pytest.mark.sweep
+def test_demo(output_of):
+    assert "Largest difference from eager" in output_of("demo.py")
