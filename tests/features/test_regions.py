@@ -107,7 +107,7 @@ def test_a_loop_may_carry_a_python_integer():
 
 def scanning(scan):
     def fn(xs, w):
-        last, ys = scan(lambda c, x: ((c * w + x).sin(), c * x), torch.ones_like(w), xs.T)
+        last, ys = scan(lambda c, x: ((c * w + x).sin(), c * x), w.cos(), xs.T)
         return last + 1, ys
 
     return fn
@@ -178,7 +178,7 @@ def test_each_call_of_a_region_draws_a_mask_and_backward_has_the_same():
 @sweep
 @pytest.mark.parametrize("trains", [False, True])
 def test_attention_in_a_region_is_fused(trains):
-    attention = nested_compile_region(lambda x: (x @ x.mT * 0.1).softmax(-1) @ x)
+    attention = nested_compile_region(lambda x: (x @ x.transpose(1, 2) * 0.1).softmax(-1) @ x)
     x = (torch.randn(2, 16, 16) / 4).requires_grad_(trains)
     report = torch_accy.explain(lambda x: attention(attention(x * 2)))(x)
     assert sum(step.kind == "attention" for step in steps_of(report)) == 2
