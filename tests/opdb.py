@@ -18,6 +18,7 @@ import time
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
@@ -200,7 +201,9 @@ def sweep_op(op, dtype, compiler=kernels, samples=None, seed=0, dynamic=False):
     """Checks a seeded choice of an op's samples."""
     torch.manual_seed(seed)
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    made = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=has_gradient)))
+    # The database walks the stack to find the test that asks, which takes longer than a sample.
+    with mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None):
+        made = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=has_gradient)))
     chosen = random.Random(seed).sample(made, min(samples or len(made), len(made)))
     counts, calls, failures = Counter(), set(), []
     for number, sample in chosen:
@@ -251,6 +254,7 @@ def main():
         and (op.full_name, dtype) not in records
     ]
     gc.freeze()  # or each collection walks the whole database
+    gc.set_threshold(20_000)
     while jobs and time.monotonic() < deadline:
         op, dtype = jobs.pop(0)
         choice = (options.samples, options.seed, options.dynamic)
