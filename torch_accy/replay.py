@@ -2,12 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -32,14 +31,8 @@ class Replay:
     def size(self, name: str, hint: int | None) -> Any:
         return torch_private.symbolic_size(self._mode, name, hint)
 
-    def tensor(
-        self,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        offset: int,
-        dtype: torch.dtype,
-        device: str,
-    ) -> Tensor:
+    def tensor(self, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: str) -> Any:
+        """Its sizes are ints, or come from `size`."""
         with self._mode:
             return torch.empty(0, dtype=dtype, device=device).as_strided(shape, strides, offset)
 

@@ -64,7 +64,7 @@ def test_bf16_is_selected_and_bitcast_but_not_computed_on():
         ("~(a > 0)", lambda a, b: (a <= 0).int()),
         ("tl.abs(a) - tl.minimum(a, b)", lambda a, b: a.abs() - a.minimum(b)),
         ("tl.cumsum(a, 0)", lambda a, b: a.cumsum(0).int()),
-        ("a.sum(0)", lambda a, b: a.sum().int().expand(8)),
+        ("tl.sum(a, 0)", lambda a, b: a.sum().int().expand(8)),
     ],
 )
 def test_integer_operations(expression, reference):

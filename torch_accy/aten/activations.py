@@ -24,9 +24,7 @@ def threshold_backward(g: AtenBuilder, grad: Value, x: Value, threshold: Arg) ->
     return g.select(below, 0, g.convert(grad, g.result.dtype))
 
 
-@pointwise(aten.sigmoid)
-def sigmoid(g: AtenBuilder, x: Value) -> Value:
-    return g.sigmoid(x)
+pointwise(aten.sigmoid)(AtenBuilder.sigmoid)
 
 
 @pointwise(aten.sigmoid_backward, operands=2)

@@ -187,6 +187,11 @@ class AtenBuilder(Builder):
             return self.constant(False, torch.bool, x.shape)
         return self.apply(ew.NE, x, x)
 
+    def isinf(self, x: Value) -> Value:
+        if not x.dtype.is_floating_point:
+            return self.constant(False, torch.bool, x.shape)
+        return self.apply(ew.EQ, self.apply(ew.ABS, x), math.inf)
+
     def clamp(self, x: Value, low: Arg, high: Arg) -> Value:
         return self.apply(ew.MINIMUM, self.apply(ew.MAXIMUM, x, low), high)
 

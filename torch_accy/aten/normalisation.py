@@ -36,8 +36,7 @@ def safe_softmax(g: AtenBuilder, x: Value, dim: int, dtype: object = None) -> Va
 @rule(aten.logsumexp)
 def logsumexp(g: AtenBuilder, x: Value, dims: Dims, keepdim: bool = False) -> Value:
     peak, _, total = _exponentials(g, x, axes_of(x, dims))
-    is_infinite = g.apply(ew.EQ, g.apply(ew.ABS, peak), math.inf)
-    return g.select(is_infinite, peak, g.add(g.apply(ew.LOG, total), peak))
+    return g.select(g.isinf(peak), peak, g.add(g.apply(ew.LOG, total), peak))
 
 
 # What the norms share. Statistics and parameters are shaped to broadcast against the input.

@@ -215,16 +215,8 @@ def angle(g: AtenBuilder, x: Value) -> Value:
     return g.select(g.isnan(x), x, g.select(g.apply(ew.LT, x, 0), math.pi, g.constant(0, x.dtype)))
 
 
-@pointwise(aten.isnan, compares=True)
-def isnan(g: AtenBuilder, x: Value) -> Value:
-    return g.isnan(x)
-
-
-@pointwise(aten.isinf, compares=True)
-def isinf(g: AtenBuilder, x: Value) -> Value:
-    if not x.dtype.is_floating_point:
-        return g.constant(False, torch.bool, x.shape)
-    return g.apply(ew.EQ, g.apply(ew.ABS, x), math.inf)
+pointwise(aten.isnan, compares=True)(AtenBuilder.isnan)
+pointwise(aten.isinf, compares=True)(AtenBuilder.isinf)
 
 
 @pointwise(aten.nextafter, operands=2, exact=True)

@@ -95,16 +95,15 @@ pointwise(aten.special_i1e)(functools.partial(_scaled_bessel, 1))
 @pointwise(aten.special_spherical_bessel_j0)
 def spherical_bessel(g: AtenBuilder, x: Value) -> Value:
     y = g.select(g.apply(ew.EQ, x, 0), 1, g.div(g.apply(ew.SIN, x), x))
-    return g.select(g.apply(ew.EQ, g.apply(ew.ABS, x), math.inf), 0, y)
+    return g.select(g.isinf(x), 0, y)
 
 
 @rule(aten.frexp.Tensor)
 def frexp(g: AtenBuilder, x: Value) -> tuple[Value, Value]:
     """Read off the bits, once a subnormal number is scaled to be a normal one."""
     x = g.widen(x, exact=True)
-    integer, digits, bias = (
-        (torch.int64, 52, 1022) if x.dtype == torch.float64 else (torch.int32, 23, 126)
-    )
+    is_double = x.dtype == torch.float64
+    integer, digits, bias = (torch.int64, 52, 1022) if is_double else (torch.int32, 23, 126)
     is_subnormal = g.apply(ew.LT, g.apply(ew.ABS, x), 2.0**-bias)
     bits = g.bitcast(g.select(is_subnormal, g.mul(x, 2.0**digits), x), integer)
     field = g.apply(ew.AND, g.apply(ew.SHIFT_RIGHT, bits, digits), 2 * bias + 3)

@@ -23,9 +23,8 @@ _MOST_RUNS = 48  # only a result that is about to be called wrong takes them all
 _MARGIN = 2  # times the furthest that a run has moved an element
 _ULPS = 32  # that an op in float32 or float64 may be off; the GPU's quick functions take several
 _TF32_EPS = 2**-10
-_COMBINING = (
-    ops.Reduce | ops.Scan | ops.Scatter | ops.SegmentSum | ops.Dot | ops.Contract | ops.Attend
-)
+_PRODUCTS = ops.Dot | ops.Contract | ops.Attend
+_COMBINING = ops.Reduce | ops.Scan | ops.Scatter | ops.SegmentSum | _PRODUCTS
 
 
 class Difference(NamedTuple):

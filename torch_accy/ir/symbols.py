@@ -67,16 +67,8 @@ _INFIX = {
         "%": "Mod PythonMod",
         "/": "IntTrueDiv FloatTrueDiv",
         "**": "Pow PowByNatural FloatPow",
-        "==": "Equality",
-        "!=": "Unequality",
-        "<": "StrictLessThan",
-        "<=": "LessThan",
-        ">": "StrictGreaterThan",
-        ">=": "GreaterThan",
         "and": "And",
         "or": "Or",
-        "<<": "LShift",
-        ">>": "RShift",
         "&": "BitwiseFn_bitwise_and",
         "|": "BitwiseFn_bitwise_or",
         "^": "BitwiseFn_bitwise_xor Xor",
@@ -88,10 +80,6 @@ _FORMS = {
     "Min": "min({all})",
     "Abs": "abs({0})",
     "Not": "(not {0})",
-    "Identity": "{0}",
-    "CeilDiv": "(-(-{0} // {1}))",
-    "ModularIndexing": "({0} // {1} % {2})",
-    "Where": "({1} if {0} else {2})",
     "ITE": "({1} if {0} else {2})",
     "floor": "math.floor({0})",
     "FloorToInt": "math.floor({0})",
@@ -128,8 +116,8 @@ def python_source(expr: Size) -> str:
             divide = "//" if expr.is_integer else "/"
             return f"({python_source(numerator)} {divide} {python_source(denominator)})"
     args = [python_source(arg) for arg in expr.args]
-    if name in _INFIX:
-        return f"({f' {_INFIX[name]} '.join(args)})"
+    if operator := _INFIX.get(name) or getattr(expr, "rel_op", None):
+        return f"({f' {operator} '.join(args)})"
     if name in _FORMS:
         return _FORMS[name].format(*args, all=", ".join(args))
     if name.startswith(_MATH_PREFIX):

@@ -39,9 +39,8 @@ def use_channels_last(graph: fx.Graph, target: Target) -> None:
 
 def runs_on_tensor_cores(x: Tensor, target: Target) -> bool:
     is_half = x.dtype in (torch.float16, torch.bfloat16)
-    return (
-        x.is_cuda and is_half and target.arch >= TENSOR_CORE_ARCH and torch.backends.cudnn.enabled
-    )
+    has_cores = x.is_cuda and target.arch >= TENSOR_CORE_ARCH
+    return is_half and has_cores and torch.backends.cudnn.enabled
 
 
 def _would_gain(convolution: fx.Node, target: Target) -> bool:

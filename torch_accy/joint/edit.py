@@ -44,6 +44,10 @@ class Emitter:
     def cast(self, x: fx.Node, dtype: torch.dtype) -> fx.Node:
         return x if example_of(x).dtype == dtype else self(aten._to_copy.default, x, dtype=dtype)
 
+    def new(self, factory: Any, like: fx.Node, *args: Any) -> fx.Node:
+        """A tensor from nothing, of the dtype and on the device of `like`."""
+        return self(factory, *args, dtype=example_of(like).dtype, device=example_of(like).device)
+
     def size(self, x: fx.Node, dim: int) -> int | fx.Node:
         size = example_of(x).shape[dim]
         return size if isinstance(size, int) else self(aten.sym_size.int, x, dim)

@@ -125,18 +125,16 @@ def _ready(head: Head) -> None:
 
 def _detach(onlooker: fx.Node, head: Head) -> None:
     """Points it away from the body, at a tensor of the same shape that nothing computes."""
-    emit, like = Emitter(onlooker), example_of(onlooker)
+    emit = Emitter(onlooker)
     if onlooker.target is aten.new_zeros.default:
-        zeros = emit(aten.full.default, onlooker.args[1], 0, dtype=like.dtype, device=like.device)
-        onlooker.replace_all_uses_with(zeros)
+        onlooker.replace_all_uses_with(emit.new(aten.full.default, onlooker, onlooker.args[1], 0))
         return
 
     def stand_in(node: fx.Node) -> fx.Node:
         if node is not head.product:
             return emit.copy(node, {x: stand_in(x) for x in node.all_input_nodes if x in head.body})
         shape = [emit.size(operand(node, -2), 0), emit.size(operand(node, -1), 1)]
-        like = example_of(node)
-        return emit(aten.full.default, shape, 0, dtype=like.dtype, device=like.device)
+        return emit.new(aten.full.default, node, shape, 0)
 
     onlooker.update_arg(0, stand_in(operand(onlooker)))
 

@@ -56,9 +56,8 @@ def _role(node: fx.Node, a: fx.Node, b: fx.Node, target: Target, *, has_epilogue
     tiles = matrices * ceil_div(rows, _SMALLEST_TILE[0]) * ceil_div(columns, _SMALLEST_TILE[1])
     filled = tiles / target.multiprocessors
     library = max(moving, computing) / min(1, _LIBRARY_SPLITS * filled)
-    ours = max(
-        moving - widened / 2 / target.bandwidth, computing / (_WHILE_WIDENING if widened else 1)
-    )
+    speed = _WHILE_WIDENING if widened else 1
+    ours = max(moving - widened / 2 / target.bandwidth, computing / speed)
     saved = (1.5 * widened + 2 * usual_bytes(result) * has_epilogue) / target.bandwidth
     gains = ours / _OF_CUBLAS / min(1, filled) < library + (saved + LAUNCH_SECONDS) / 2
     return "plain" if gains else ""
@@ -87,11 +86,8 @@ def _is_widened(node: fx.Node) -> bool:
         x: Tensor = example_of(node)
         if x.element_size() == 1:
             return x.dtype != torch.bool
-        whole = [
-            y
-            for y in node.all_input_nodes
-            if isinstance(example_of(y), Tensor) and usual(example_of(y).numel()) == count
-        ]
+        tensors = (y for y in node.all_input_nodes if isinstance(example_of(y), Tensor))
+        whole = [y for y in tensors if usual(example_of(y).numel()) == count]
         if len(whole) != 1 or not (is_pointwise(node) or node.target in _VIEWS):
             return False
         (node,) = whole

@@ -65,9 +65,7 @@ def _narrow_positions(pool: fx.Node) -> None:
 
 def _keep_only_the_shape(pool: fx.Node) -> None:
     emit, x = Emitter(pool), operand(pool, 1)
-    like = example_of(x)
-    shape, order = emit.shape(x), order_of(like)
-    blank = emit(aten.empty_permuted.default, shape, order, dtype=like.dtype, device=like.device)
+    blank = emit.new(aten.empty_permuted.default, x, emit.shape(x), order_of(example_of(x)))
     never_save(blank)
     pool.update_arg(1, blank)
 

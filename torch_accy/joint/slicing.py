@@ -7,7 +7,6 @@ with `out=`. A call that mutates is a barrier, so the slices stay in order, one 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from torch import fx
 
@@ -98,14 +97,9 @@ class _Slice:
         *bias, x, weight = (operand(product, i) for i in range(len(product.args)))
         if bias and example_of(bias[0]).shape[-1:] not in ((), (1,)):
             bias = [self.cut(emit, bias[0], -1)]
-        out = _empty(emit, product, [emit.size(x, 0), self.stop - self.start])
+        out = emit.new(aten.empty.memory_format, product, [emit.size(x, 0), self.stop - self.start])
         op = aten.addmm.out if bias else aten.mm.out
         return emit(op, *bias, x, self.cut(emit, weight, 1), **product.kwargs, out=out)
-
-
-def _empty(emit: Emitter, like: fx.Node, shape: list[Any]) -> fx.Node:
-    example = example_of(like)
-    return emit(aten.empty.memory_format, shape, dtype=example.dtype, device=example.device)
 
 
 class _Exit:
@@ -173,7 +167,7 @@ class _Exit:
     def _write_product(self, piece: _Slice) -> None:
         emit, other = self._emit, operand(self._node, 1 - self._side)
         if self._total is None:
-            shape = [self._classes, emit.size(other, 1 - self._side)]
-            self._total = _empty(emit, self._node, shape[::-1] if self._side else shape)
+            shape = [self._classes, emit.size(other, 1 - self._side)][:: -1 if self._side else 1]
+            self._total = emit.new(aten.empty.memory_format, self._node, shape)
         factors = self._factors(piece, other)
         emit(aten.mm.out, *factors, out=piece.cut(emit, self._total, self._axis))

@@ -1,7 +1,5 @@
 """Scalar functions that Triton lacks, or defines otherwise than PyTorch does."""
 
-from collections.abc import Callable
-
 import torch
 
 from torch_accy.ir import elementwise as ew
@@ -10,8 +8,6 @@ from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, joint_shape, named
 from torch_accy.kernel.ir import Function, Var
 from torch_accy.options import Numerics
-
-Binary = Callable[[KernelBuilder, Var, Var], Var]
 
 # Division that rounds correctly, which the GPU's quick one does not: 6 / 3 may fall short of 2.
 EXACT_DIV = ew.Elementwise("exact_div", 2, FLOATS, torch.div, cost=10)
@@ -128,12 +124,5 @@ def _integer_power(b: KernelBuilder, x: Var, y: Var) -> Var:
     return b.select(b.apply(ew.AND, negative, b.apply(ew.NE, b.apply(ew.ABS, x), 1)), 0, result)
 
 
-_ON_FLOATS: dict[ew.Elementwise, Binary] = {
-    ew.FLOOR_DIVIDE: _floor_divide_floats,
-    ew.REMAINDER: _remainder,
-}
-_ON_INTEGERS: dict[ew.Elementwise, Binary] = {
-    ew.FLOOR_DIVIDE: _floor_divide_integers,
-    ew.REMAINDER: _remainder,
-    ew.POW: _integer_power,
-}
+_ON_FLOATS = {ew.REMAINDER: _remainder, ew.FLOOR_DIVIDE: _floor_divide_floats}
+_ON_INTEGERS = _ON_FLOATS | {ew.FLOOR_DIVIDE: _floor_divide_integers, ew.POW: _integer_power}

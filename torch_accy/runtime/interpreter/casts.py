@@ -3,6 +3,7 @@
 numpy has no bf16 or fp8, so a block of one of these holds its bits.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,13 +19,7 @@ _NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16, **_FP8}
 HELD_AS_BITS = frozenset({"bf16", *_FP8})
 _BF16_NAN = 0x7FC0
 
-_numpy_dtypes: dict[str, np.dtype[Any]] = {}
-
-
-def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    if dtype.name not in _numpy_dtypes:
-        _numpy_dtypes[dtype.name] = triton_private.numpy_dtype(dtype)
-    return _numpy_dtypes[dtype.name]
+numpy_dtype: Callable[[Any], np.dtype[Any]] = cache(triton_private.numpy_dtype)
 
 
 def decode(data: Array, dtype: Any) -> Array:

@@ -1,7 +1,6 @@
 """`triton.language` as an interpreted kernel sees it."""
 
 import inspect
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -69,15 +68,6 @@ class _Module:
         return member
 
 
-def _on_first_use(function: Any) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return translate(function)(*args, **kwargs)
-
-    return method
-
-
 for _name, _member in vars(tl.tensor).items():
-    if isinstance(_member, triton_private.KernelInterface):
-        setattr(Value, _name, _on_first_use(_member))
-    elif triton_private.is_builtin(_member):
+    if triton_private.is_builtin(_member):
         setattr(Value, _name, translate(_member))

@@ -12,15 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
-from torch_accy.runtime import triton_private
-from torch_accy.runtime.executor import (
-    ALIGNMENT,
-    REMEMBERED_CHOICES,
-    Host,
-    Kernel,
-    check_launch,
-    check_numbers,
-)
+from torch_accy.runtime import executor, triton_private
+from torch_accy.runtime.executor import Host, Kernel, check_launch, check_numbers
 from torch_accy.runtime.interpreter.builder import Pointers
 from torch_accy.runtime.interpreter.language import translate
 from torch_accy.runtime.interpreter.memory import Memory
@@ -29,7 +22,7 @@ from torch_accy.runtime.interpreter.values import BUILDER, Value, scalar
 from torch_accy.runtime.module import TRITON_LOCK, define
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # it is a part of the cache's key
 class Interpreter:
     builds, clock = False, None
 
@@ -37,7 +30,7 @@ class Interpreter:
         return launch
 
     def kernel(self, choose: Chooser) -> Kernel:
-        remembered = lru_cache(REMEMBERED_CHOICES)(choose)
+        remembered = lru_cache(executor.REMEMBERED_CHOICES)(choose)
 
         def run(
             stream: int,
@@ -45,7 +38,7 @@ class Interpreter:
             sizes: tuple[int, ...] = (),
             scalars: tuple[int | float, ...] = (),
         ) -> None:
-            aligned = all(tensor.data_ptr() % ALIGNMENT == 0 for tensor in tensors)
+            aligned = all(tensor.data_ptr() % executor.ALIGNMENT == 0 for tensor in tensors)
             launch = remembered(aligned, sizes)
             if launch.blocks != 0:
                 check_numbers(launch.source, check_launch(launch, sizes), scalars)
