@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._decomp
@@ -82,9 +81,15 @@ def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
 
     settings = {"enable_autograd_cache": bool(folder), "enable_remote_autograd_cache": False}
     settings |= {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    place = {"TORCHINDUCTOR_CACHE_DIR": os.fspath(folder)} if folder else {}
-    with config.patch(settings), mock.patch.dict(os.environ, place):
-        yield
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    before = os.environ.get(variable)
+    try:
+        os.environ.update({variable: os.fspath(folder)} if folder else {})
+        with config.patch(settings):
+            yield
+    finally:
+        os.environ.pop(variable, None)
+        os.environ.update({variable: before} if before else {})
 
 
 def attention_backends() -> tuple[object, ...]:
