@@ -11,16 +11,9 @@ from torch import Tensor
 
 from torch_accy import torch_private
 from torch_accy.artifact import Chooser, KernelSource, Launch, Table
-from torch_accy.runtime import cubin, triton_private
+from torch_accy.runtime import cubin, executor, triton_private
 from torch_accy.runtime.clock import cuda_clock
-from torch_accy.runtime.executor import (
-    ALIGNMENT,
-    REMEMBERED_CHOICES,
-    Host,
-    Kernel,
-    check_launch,
-    check_numbers,
-)
+from torch_accy.runtime.executor import ALIGNMENT, Host, Kernel, Scalars, Sizes, Tensors
 from torch_accy.runtime.module import TRITON_LOCK
 from torch_accy.runtime.triton_private import Launcher
 
@@ -40,29 +33,24 @@ class CudaDevice:
         return cubin.without_spills(launch, architecture(self.index)) if launch.blocks else launch
 
     def kernel(self, choose: Chooser) -> Kernel:
-        @lru_cache(REMEMBERED_CHOICES)
-        def prepare(aligned: bool, sizes: tuple[int, ...]) -> tuple[Launcher, int]:
+        @lru_cache(executor.REMEMBERED_CHOICES)
+        def prepare(aligned: bool, sizes: Sizes) -> tuple[Launcher, int]:
             if self.replays and not aligned:  # a capture has aligned copies, and may load nothing
                 prepare(True, sizes)
             launch = choose(aligned, sizes)
             return self._launcher(launch, sizes), launch.blocks
 
-        def run(
-            stream: int,
-            tensors: tuple[Tensor, ...],
-            sizes: tuple[int, ...] = (),
-            scalars: tuple[int | float, ...] = (),
-        ) -> None:
+        def run(stream: int, tensors: Tensors, sizes: Sizes = (), scalars: Scalars = ()) -> None:
             pointers = tuple(map(_address, tensors))
             launcher, blocks = prepare(gcd(ALIGNMENT, *pointers) == ALIGNMENT, sizes)
             launcher(blocks, stream, pointers + sizes + scalars)
 
         return run
 
-    def _launcher(self, launch: Launch, sizes: tuple[int, ...]) -> Launcher:
+    def _launcher(self, launch: Launch, sizes: Sizes) -> Launcher:
         if launch.blocks == 0:
             return lambda blocks, stream, arguments: None
-        scalars = check_launch(launch, sizes)
+        scalars = executor.check_launch(launch, sizes)
         with TRITON_LOCK:
             launcher = _load(launch.source, self.index)
         if launch.table:
@@ -71,7 +59,7 @@ class CudaDevice:
             return launcher
 
         def checked(blocks: int, stream: int, arguments: tuple[Any, ...]) -> None:
-            check_numbers(launch.source, scalars, arguments[-len(scalars) :])
+            executor.check_numbers(launch.source, scalars, arguments[-len(scalars) :])
             launcher(blocks, stream, arguments)
 
         return checked

@@ -12,6 +12,9 @@ from torch_accy.runtime.clock import Clock
 ALIGNMENT = 16  # bytes in the widest access of one thread
 REMEMBERED_CHOICES = 256  # for each kernel; symbolic sizes can take any number of values
 
+Tensors = tuple[Tensor, ...]
+Sizes = tuple[int, ...]
+Scalars = tuple[int | float, ...]
 Host = Callable[[list[Any], int], Any]
 """A generated host function. It takes the graph's arguments and a stream."""
 
@@ -20,11 +23,7 @@ _INTEGERS = {"i32": range(-(2**31), 2**31), "i64": range(-(2**63), 2**63)}
 
 class Kernel(Protocol):
     def __call__(
-        self,
-        stream: int,
-        tensors: tuple[Tensor, ...],
-        sizes: tuple[int, ...] = (),
-        scalars: tuple[int | float, ...] = (),
+        self, stream: int, tensors: Tensors, sizes: Sizes = (), scalars: Scalars = ()
     ) -> None: ...
 
 
@@ -47,7 +46,7 @@ class Executor(Protocol):
         """A function that calls `host` on this executor's device and its current stream."""
 
 
-def check_launch(launch: Launch, sizes: tuple[int, ...]) -> tuple[Parameter, ...]:
+def check_launch(launch: Launch, sizes: Sizes) -> tuple[Parameter, ...]:
     """Checks all that a choice fixes. Returns the parameters that are left: the scalars."""
     source = launch.source
     if not 0 <= launch.blocks < 2**31:

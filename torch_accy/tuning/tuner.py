@@ -16,7 +16,7 @@ from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.lowering.schedule import Schedule
 from torch_accy.runtime import workers
 from torch_accy.runtime.clock import Clock
-from torch_accy.runtime.executor import ALIGNMENT, Executor, Kernel
+from torch_accy.runtime.executor import ALIGNMENT, Executor, Kernel, Scalars, Sizes, Tensors
 from torch_accy.runtime.progress import progress
 from torch_accy.tuning.tables import Tables
 
@@ -37,25 +37,20 @@ class Tuner:
 
     def before(self, kernel: Kernel) -> Kernel:
         """The kernel, tuned first whenever it meets sizes that no table has a schedule for."""
-        settled: set[tuple[int, ...]] = set()
+        settled: set[Sizes] = set()
 
-        def run(
-            stream: int,
-            tensors: tuple[Tensor, ...],
-            sizes: tuple[int, ...] = (),
-            scalars: tuple[int | float, ...] = (),
-        ) -> None:
+        def run(stream: int, tensors: Tensors, sizes: Sizes = (), scalars: Scalars = ()) -> None:
             if sizes not in settled:
                 for problem in self._problems(sizes):
                     if self.tables.recorded(problem) is None and problem.neighbours():
-                        with progress(functools.partial("tuning {}".format, self.template.name)):
+                        with progress(lambda: f"tuning {self.template.name}"):
                             self._tune(problem, stream, tensors, sizes, scalars)
                 settled.add(sizes)
             kernel(stream, tensors, sizes, scalars)
 
         return run
 
-    def _problems(self, sizes: tuple[int, ...]) -> list[Problem]:
+    def _problems(self, sizes: Sizes) -> list[Problem]:
         """A bundle has one for each piece."""
         found: list[Problem] = []
 
@@ -66,12 +61,7 @@ class Tuner:
         return found if self.template.variant(True, sizes, 0, noting)[1] else []
 
     def _tune(
-        self,
-        problem: Problem,
-        stream: int,
-        tensors: tuple[Tensor, ...],
-        sizes: tuple[int, ...],
-        scalars: tuple[int | float, ...],
+        self, problem: Problem, stream: int, tensors: Tensors, sizes: Sizes, scalars: Scalars
     ) -> None:
         def trying(schedule: Schedule) -> Chooser:
             return self.chooser(lambda p: schedule if p == problem else self.tables.advise(p))
@@ -111,7 +101,7 @@ class Tuner:
         times = {"microseconds": seconds[best], "default_microseconds": default}
         self.tables.record(problem.key, best, **{k: round(1e6 * t, 2) for k, t in times.items()})
 
-    def _written(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    def _written(self, tensors: Tensors) -> list[Tensor]:
         """The pieces of a bundle or a batch take their tensors one after another."""
         written, first = [], 0
         for piece in self.template.pieces:
@@ -125,7 +115,7 @@ class Tuner:
 class _Scratch:
     """A call's tensors, with copies in place of all the memory that it writes."""
 
-    def __init__(self, tensors: tuple[Tensor, ...], written: list[Tensor]) -> None:
+    def __init__(self, tensors: Tensors, written: list[Tensor]) -> None:
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in written}
         copies = {start: storage.clone() for start, storage in storages.items()}
         self._pairs = [(copies[start], storage) for start, storage in storages.items()]

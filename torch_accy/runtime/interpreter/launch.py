@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torch_accy.runtime.executor import Scalars, Sizes, Tensors
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.runtime import executor, triton_private
-from torch_accy.runtime.executor import Host, Kernel, check_launch, check_numbers
+from torch_accy.runtime.executor import Host, Kernel, executor.check_launch, executor.check_numbers
 from torch_accy.runtime.interpreter.builder import Pointers
 from torch_accy.runtime.interpreter.language import translate
 from torch_accy.runtime.interpreter.memory import Memory
@@ -30,18 +31,13 @@ class Interpreter:
         return launch
 
     def kernel(self, choose: Chooser) -> Kernel:
-        remembered = lru_cache(executor.REMEMBERED_CHOICES)(choose)
+        remembered = lru_cache(executor.executor.REMEMBERED_CHOICES)(choose)
 
-        def run(
-            stream: int,
-            tensors: tuple[Tensor, ...],
-            sizes: tuple[int, ...] = (),
-            scalars: tuple[int | float, ...] = (),
-        ) -> None:
+        def run(stream: int, tensors: Tensors, sizes: Sizes = (), scalars: Scalars = ()) -> None:
             aligned = all(tensor.data_ptr() % executor.ALIGNMENT == 0 for tensor in tensors)
             launch = remembered(aligned, sizes)
             if launch.blocks != 0:
-                check_numbers(launch.source, check_launch(launch, sizes), scalars)
+                executor.check_numbers(launch.source, executor.check_launch(launch, sizes), scalars)
                 self._launch(launch, tensors, sizes + scalars)
 
         return run
@@ -50,7 +46,7 @@ class Interpreter:
         return lambda args: host(args, 0)
 
     def _launch(
-        self, launch: Launch, tensors: tuple[Tensor, ...], numbers: tuple[int | float, ...]
+        self, launch: Launch, tensors: Tensors, numbers: Scalars
     ) -> None:
         source, observers = launch.source, OBSERVERS.get()
         pointers = [p for p in source.parameters if p.type.startswith("*")]
