@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 
+from tests.observing import Traffic, observe
 from torch_accy import variants
 from torch_accy.artifact import KernelSource
 from torch_accy.lowering.alternatives import no_advice
@@ -17,7 +18,7 @@ from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.runtime import cubin
 from torch_accy.runtime.cuda import CudaDevice
 from torch_accy.runtime.executor import ALIGNMENT
-from torch_accy.runtime.interpreter import Interpreter, Traffic, observe
+from torch_accy.runtime.interpreter import Interpreter
 
 _ACCESS = re.compile(r"\b(ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 

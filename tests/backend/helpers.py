@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import torch_accy
-from torch_accy.runtime.interpreter import observe
+from tests.observing import observe
 
 ROOT = Path(torch_accy.__file__).parents[1]
 

@@ -10,11 +10,12 @@ from torch._subclasses import FakeTensorMode
 
 import torch_accy
 from tests.backend.helpers import accy, check, kernels, python, raises, steps_of
+from tests.observing import observe
 from torch_accy import InvalidOption, Options, UnsupportedOperation
 from torch_accy.devices import device_of, executor_for
 from torch_accy.options import MODES
 from torch_accy.runtime.cuda import CudaDevice
-from torch_accy.runtime.interpreter import Interpreter, observe
+from torch_accy.runtime.interpreter import Interpreter
 
 
 def double(x):

@@ -9,9 +9,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from tests.backend.helpers import accy, counting, kernels, steps_of
+from tests.observing import observe
 from torch_accy import InvalidOption, Report, UnsupportedOperation, explain
 from torch_accy.runtime import cubin
-from torch_accy.runtime.interpreter import observe
 
 
 def softmax(x):

@@ -7,8 +7,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.backend.helpers import accy, kernels
+from tests.observing import observe
 from torch_accy import overlap
-from torch_accy.runtime.interpreter import observe
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_accy. an argument")
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from tests import stages
 from tests.frontend.programs import found, in_kernels, reductions
+from tests.observing import observe
 from torch_accy import UnsupportedOperation, WorkExhausted
 from torch_accy.ir import ops
-from torch_accy.runtime.interpreter import observe
 
 
 def through_e4m3(x, given):

@@ -13,9 +13,10 @@ from tests import stages
 from tests.differential import runner
 from tests.fuzz import rounding
 from tests.fuzz.program import arguments
+from tests.observing import observe
 from torch_accy.ir.evaluate import evaluate
 from torch_accy.runtime import cubin
-from torch_accy.runtime.interpreter import Interpreter, observe
+from torch_accy.runtime.interpreter import Interpreter
 
 # The target, and whether programs run last to first.
 SCHEDULES = {"interpreter": ("auto", False), "h100": ("h100", False), "tiny": (stages.TINY, True)}

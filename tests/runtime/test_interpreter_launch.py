@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.observing import Traffic, observe
 from tests.runtime.sources import COPY, GATHER, SOFTMAX, assert_same, interpret, source
 from torch_accy.artifact import Launch
 from torch_accy.errors import InvalidArtifact
-from torch_accy.runtime.interpreter import Interpreter, Traffic, observe
+from torch_accy.runtime.interpreter import Interpreter
 
 
 def softmax(x):

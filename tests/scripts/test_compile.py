@@ -12,10 +12,10 @@ from torch import nn
 
 import torch_accy
 from tests.backend.helpers import kernels, python
+from tests.observing import observe
 from tests.scripts.families import FAMILIES, tokens
 from tests.scripts.running import accy, compare, run
 from torch_accy import pipeline
-from torch_accy.runtime.interpreter import observe
 
 
 def layers():

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 from tests.backend.helpers import accy, raises
 from tests.launches import recording
+from tests.observing import observe
 from torch_accy import InvalidArtifact, errors, explain, variants
-from torch_accy.runtime.interpreter import Interpreter, observe
+from torch_accy.runtime.interpreter import Interpreter
 from torch_accy.tuning import tables
 
 SCHEDULE = {"threads": 128, "rows": 1, "columns": 1024, "looped": True, "depths": [], "stages": 1}

@@ -6,6 +6,5 @@ part of Triton's language that `triton_emit` writes.
 """
 
 from torch_accy.runtime.interpreter.launch import Interpreter
-from torch_accy.runtime.interpreter.observation import LaunchRecord, Traffic, observe
 
-__all__ = ["Interpreter", "LaunchRecord", "Traffic", "observe"]
+__all__ = ["Interpreter"]

@@ -11,19 +11,8 @@ from torch_accy.artifact import KernelSource, Parameter
 from torch_accy.errors import InvalidArtifact
 from torch_accy.runtime import triton_private
 from torch_accy.runtime.executor import check_multiple
-from torch_accy.runtime.interpreter.observation import Traffic
 
 Array = NDArray[Any]
-
-
-class _Tally:
-    def __init__(self, elements: int) -> None:
-        self.requested = 0
-        self.touched = np.zeros(elements, bool)
-
-    def add(self, offsets: Array) -> None:
-        self.requested += offsets.size
-        self.touched[offsets] = True
 
 
 class Memory:
@@ -32,9 +21,7 @@ class Memory:
     The bounds are those of the storage, because `as_strided` may reach outside a view.
     """
 
-    def __init__(
-        self, source: KernelSource, parameter: Parameter, tensor: Tensor, *, counted: bool
-    ) -> None:
+    def __init__(self, source: KernelSource, parameter: Parameter, tensor: Tensor) -> None:
         self.name = parameter.name
         self._kernel = source.name
         self.width = tensor.element_size()
@@ -56,7 +43,6 @@ class Memory:
             layout = {"data": (self.address, False), "shape": (count,), "version": 3}
             layout["typestr"] = self.elements.dtype.str
             self.elements = np.asarray(SimpleNamespace(__array_interface__=layout, owner=storage))
-        self._tallies = {kind: _Tally(count) for kind in ("load", "store") if counted}
 
     def load(self, offsets: Array) -> Array:
         self.access("load", offsets)
@@ -67,7 +53,7 @@ class Memory:
         self.elements[offsets] = values.view(self.elements.dtype)
 
     def access(self, kind: str, offsets: Array) -> None:
-        """Checks and counts an access by the lanes that are not masked."""
+        """Checks an access by the lanes that are not masked."""
         unsigned = offsets.view(np.uint64)  # a negative offset becomes a huge one
         if offsets.size and unsigned.max() >= self.elements.size:
             first = offsets[unsigned >= self.elements.size][0] - self.start
@@ -75,14 +61,3 @@ class Memory:
                 f"{self._kernel}: {kind} of {self.name}[{first}] is out of bounds: the storage "
                 f"spans [{-self.start}, {self.elements.size - self.start})"
             )
-        if self._tallies:
-            self._tallies[kind].add(offsets)
-
-    def traffic(self) -> Traffic:
-        loads, stores = self._tallies["load"], self._tallies["store"]
-        return Traffic(
-            loaded=self.width * loads.requested,
-            stored=self.width * stores.requested,
-            distinct_loaded=self.width * int(np.count_nonzero(loads.touched)),
-            distinct_stored=self.width * int(np.count_nonzero(stores.touched)),
-        )
