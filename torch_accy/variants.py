@@ -17,12 +17,13 @@ log = logging.getLogger("torch_accy")
 
 def chooser(template: AnyTemplate, advice: Advice = no_advice, key: str | None = None) -> Chooser:
     """With a `key` that stands for the template, the sources are kept in the disk cache."""
+    like = template.pieces[0]
 
     @functools.cache
     def source(variant: Any) -> KernelSource:
         if key and (stored := default_store().get("sources", f"{key} {variant}")):
             return pickle.loads(stored)  # type: ignore[no-any-return]
-        emitted = emit_kernel(template.build(variant), fp_fusion=template.numerics != "eager")
+        emitted = emit_kernel(template.build(variant), fp_fusion=like.numerics != "eager")
         log.debug("%s", emitted.text)
         if key:
             default_store().put("sources", f"{key} {variant}", pickle.dumps(emitted))
@@ -33,7 +34,6 @@ def chooser(template: AnyTemplate, advice: Advice = no_advice, key: str | None =
         variant, blocks = chosen
         table = template.table(variant) if isinstance(template, Batch) else None
         leaner = functools.partial(choose, aligned, sizes, spills + 1)
-        shared_bytes = template.pieces[0].target.shared_bytes
-        return Launch(source(variant), blocks, table, leaner, shared_bytes)
+        return Launch(source(variant), blocks, table, leaner, like.target.shared_bytes)
 
     return choose

@@ -23,8 +23,6 @@ _MOST_RUNS = 48  # only a result that is about to be called wrong takes them all
 _MARGIN = 2  # times the furthest that a run has moved an element
 _ULPS = 32  # that an op in float32 or float64 may be off; the GPU's quick functions take several
 _TF32_EPS = 2**-10
-_PRODUCTS = ops.Dot | ops.Contract | ops.Attend
-_COMBINING = ops.Reduce | ops.Scan | ops.Scatter | ops.SegmentSum | _PRODUCTS
 
 
 class Difference(NamedTuple):
@@ -119,7 +117,7 @@ class _Reference(Evaluation):
             values[node.result] = old.new_empty_strided(old.shape, old.stride()).copy_(new)
         elif not self._rounds and isinstance(op, ops.Convert) and unrounded(node.result) in values:
             values[node.result] = values[unrounded(node.result)]
-        elif self._noise and isinstance(op, Elementwise | ops.Convert | _COMBINING):
+        elif self._noise and isinstance(op, (Elementwise, ops.Convert, *ops.COMBINING)):
             self._run_disturbed(node)
         else:
             super()._run(node)
@@ -127,7 +125,7 @@ class _Reference(Evaluation):
     def _run_disturbed(self, node: Node) -> None:
         op, values = node.op, self.values
         exact = {x: values[x] for x in node.operands}
-        terms = _terms(node, list(exact.values())) if isinstance(op, _COMBINING) else 0
+        terms = _terms(node, list(exact.values())) if isinstance(op, ops.COMBINING) else 0
         least = _TF32_EPS if getattr(op, "tf32", False) else 0.0
         for x in node.operands:
             if not isinstance(op, ops.Convert) and not isinstance(x.node.op, ops.Constant):

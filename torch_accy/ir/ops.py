@@ -273,6 +273,10 @@ class Call(Unique):
     reason: str = ""  # why a fallback is one
 
 
+MOVEMENT = (Broadcast, Reshape, Transpose, Slice, Reverse)  # those with one operand and no mask
+COMBINING = (Reduce, Scan, Scatter, SegmentSum, Dot, Contract, Attend)
+
+
 def atomic_dtypes(combine: str) -> frozenset[torch.dtype]:
     """The dtypes in which a `Scatter` can combine. Floats have no atomic that keeps NaN."""
     integers = frozenset({torch.int32, torch.int64})

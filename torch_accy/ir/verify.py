@@ -17,10 +17,9 @@ from torch_accy.ir.sizes import Size, at_most, normal, symbols_of
 from torch_accy.ir.symbols import bindings, leaves, symbols_in
 
 _BOUNDARY = (ops.Input, ops.Captured, ops.Store, ops.View, ops.Write, ops.Call)
-_MOVEMENT = ops.Broadcast | ops.Reshape | ops.Transpose | ops.Slice | ops.Reverse | ops.Pad
 # The ops whose result has the dtype, and those whose result has the shape, of the first operand.
-_KEEP_DTYPE = _MOVEMENT | ops.Gather | ops.Scan | ops.Store | ops.View
-_KEEP_SHAPE = ops.Convert | ops.Bitcast | ops.Reverse | ops.Scatter | ops.Scan | ops.Store
+_KEEP_DTYPE = (*ops.MOVEMENT, ops.Pad, ops.Gather, ops.Scan, ops.Store, ops.View)
+_KEEP_SHAPE = (ops.Convert, ops.Bitcast, ops.Reverse, ops.Scatter, ops.Scan, ops.Store)
 
 
 def verify(graph: Graph) -> None:

@@ -26,7 +26,6 @@ from torch_accy.lowering.domain import QUAD_BYTES
 from torch_accy.lowering.index import Index, Quotient
 from torch_accy.lowering.schedule import power_of_two
 from torch_accy.lowering.template import Template, Variant
-from torch_accy.options import Numerics
 
 _LENGTH = sympy.Symbol("length", integer=True, positive=True)
 
@@ -45,7 +44,7 @@ def as_entry(original: Template) -> Entry | None:
     if original.variant(aligned=True, sizes=())[0].wide:
         return None
     indices = [index for instruction in body.instructions if (index := instruction.arithmetic)]
-    indices += (effect.offset for effect in body.effects if isinstance(effect, Output))
+    indices += (output.offset for output in body.outputs)
     if any(isinstance(atom, Quotient) for index in indices for atom in index.terms):
         return None
     generic = domain
@@ -55,13 +54,11 @@ def as_entry(original: Template) -> Entry | None:
     for access in (*reversed(body.effects), *(op for op, *_ in reversed(body.instructions))):
         if isinstance(access, Load | Output):
             firsts[access.slot] = access.offset.constant
-    renamed = body.substitute(
-        {domain.column: Index.of(generic.column)}, {slot: -first for slot, first in firsts.items()}
-    )
+    shifts = {slot: -first for slot, first in firsts.items()}
+    renamed = body.substitute({domain.column: Index.of(generic.column)}, shifts)
     offsets = tuple(firsts[slot] * dtype.itemsize for slot, dtype in enumerate(original.dtypes))
-    return Entry(
-        original, replace(original, domain=generic, body=renamed, extents=frozenset()), offsets
-    )
+    listed = replace(original, domain=generic, body=renamed, extents=frozenset())
+    return Entry(original, listed, offsets)
 
 
 @dataclass(frozen=True)
@@ -80,10 +77,6 @@ class Batch:
         return f"batch_{self._generic.name}"
 
     @property
-    def numerics(self) -> Numerics:
-        return self._generic.numerics
-
-    @property
     def scalars(self) -> tuple[tuple[ops.Constant, torch.dtype], ...]:
         return self._generic.scalars
 
@@ -100,11 +93,8 @@ class Batch:
         variant, _ = generic.variant(aligned, longest, spills, advice)
         quads = generic.sizes if all(n % generic.domain.quad == 0 for n in self._lengths) else ()
         schedule = variant.schedule
-        if (
-            generic.domain.kind == "elementwise"
-            and generic.sizes
-            and not generic.target.interpreter
-        ):
+        is_flat = generic.domain.kind == "elementwise" and generic.sizes
+        if is_flat and not generic.target.interpreter:
             schedule = replace(schedule, columns=2 * schedule.columns)  # to pay for the search
         variant = variant._replace(schedule=schedule, wide=False, whole_quads=frozenset(quads))
         return variant, sum(self._blocks(variant))
@@ -127,12 +117,11 @@ class Batch:
         length = named(multiple(length, generic.domain.quad, bool(variant.whole_quads)), "length")
         row = named(b.add(b.mul(entry, len(generic.dtypes)), 2 * count), "addresses")
         pointers = []
-        for slot, (name, dtype) in enumerate(
-            zip(generic.tensor_names, generic.dtypes, strict=True)
-        ):
+        for slot, dtype in enumerate(generic.dtypes):
             pointer = b.emit(ir.Pointer(), [named(word(b.add(row, slot)), "address")], dtype)
             whole = all(entry.offsets[slot] % QUAD_BYTES == 0 for entry in self.entries)
-            pointers.append(named(multiple(pointer, QUAD_BYTES, variant.aligned and whole), name))
+            pointer = multiple(pointer, QUAD_BYTES, variant.aligned and whole)
+            pointers.append(named(pointer, generic.tensor_names[slot]))
         template.build_kind(generic.frame(b, variant, own, pointers, {_LENGTH: length}, scalars))
         comments = [generic.describe(variant.schedule), f"for each of {count} entries of a table"]
         return template.finish(b, generic, variant.schedule, comments, self.name)

@@ -141,9 +141,7 @@ class Body:
         """The body over other axes. `shifts` are added to the offsets in some slots."""
 
         def along(axes: frozenset[Axis]) -> frozenset[Axis]:
-            return frozenset(
-                new for old in axes for new in (values[old].axes() if old in values else [old])
-            )
+            return frozenset().union(*(values[a].axes() if a in values else [a] for a in axes))
 
         def moved(access: Load | Output) -> Index:
             return access.offset.substitute(values) + shifts.get(access.slot, 0)
@@ -165,6 +163,15 @@ class Body:
 
         instructions = tuple(map(instruction, self.instructions))
         return Body(instructions, tuple(map(effect, self.effects)), self.bounds)
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Those of its live instructions."""
+        return [self[number].op for number in self.live]
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        return [effect for effect in self.effects if isinstance(effect, Output)]
 
     @cached_property
     def live(self) -> list[int]:

@@ -6,7 +6,7 @@ A kernel writes over a dying buffer where its load and its store have the very s
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torch_accy.ir.sizes import Hints, hint
+from torch_accy.ir.sizes import Hints
 from torch_accy.lowering.body import Load, Output, Result
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import CallStep, KernelStep, Lifetime, Step
@@ -37,12 +37,7 @@ def plan_buffers(
     owned = _owned(steps)
     changed, lifetimes = list(steps), []
     for number, (new, dying) in enumerate(zip(allocates, frees, strict=True)):
-        spare = [
-            buffer
-            for buffer in dying
-            if buffer in owned
-            and hint(buffer.whole.elements, hints) * buffer.dtype.itemsize >= _SMALLEST_REUSED
-        ]
+        spare = [b for b in dying if b in owned and b.bytes(hints) >= _SMALLEST_REUSED]
         reuses: dict[Buffer, Buffer] = {}
         if spare and isinstance(step := steps[number], KernelStep):
             changed[number], reuses = _in_place(step, new, spare)
@@ -85,7 +80,7 @@ def _overwritable(template: Template) -> Iterator[tuple[int, int]]:
     """Outputs, by position, with each slot that is loaded only where that output is stored."""
     body = template.body
     offsets: dict[int, set[object]] = {}
-    for op, *_ in map(body.__getitem__, body.live):
+    for op in body.ops:
         if isinstance(op, Load):
             offsets.setdefault(op.slot, set()).add(op.offset)
     domain = {axis for axis in (template.domain.row, template.domain.column) if axis.size != 1}

@@ -14,7 +14,6 @@ from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.lowering import template
 from torch_accy.lowering.alternatives import Advice, no_advice
 from torch_accy.lowering.template import Template, Variant
-from torch_accy.options import Numerics
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class Bundle:
     @property
     def name(self) -> str:
         return "_and_".join(list(dict.fromkeys(piece.name for piece in self.pieces))[:2])
-
-    @property
-    def numerics(self) -> Numerics:
-        return self.pieces[0].numerics
 
     @cached_property
     def sizes(self) -> tuple[sympy.Basic, ...]:
@@ -58,20 +53,16 @@ class Bundle:
     def build(self, variants: tuple[Variant, ...]) -> ir.Kernel:
         b, pieces = KernelBuilder(), list(zip(self.pieces, variants, strict=True))
         pointers = [piece.declare_pointers(b, variant) for piece, variant in pieces]
-        sizes, scalars = (
-            template.declare_sizes(b, pieces),
-            template.declare_scalars(b, self.scalars),
-        )
+        sizes = template.declare_sizes(b, pieces)
+        scalars = template.declare_scalars(b, self.scalars)
         block = template.block_number(b, variants[0].wide)
         first = b.constant(0, block.dtype)
         for (piece, variant), own in zip(pieces, pointers, strict=True):
-            frame = piece.frame(
-                b, variant, named(b.sub(block, first), "block"), own, sizes, scalars
-            )
+            own_block = named(b.sub(block, first), "block")
+            frame = piece.frame(b, variant, own_block, own, sizes, scalars)
             stop = b.add(first, frame.blocks())
-            with b.branch(
-                b.apply(ew.AND, b.apply(ew.GE, block, first), b.apply(ew.LT, block, stop))
-            ):
+            is_ours = b.apply(ew.AND, b.apply(ew.GE, block, first), b.apply(ew.LT, block, stop))
+            with b.branch(is_ours):
                 template.build_kind(frame)
             first = stop
         comments = [piece.describe(variant.schedule) for piece, variant in pieces]

@@ -8,24 +8,23 @@ from torch_accy.ir.sizes import hint
 from torch_accy.lowering import roots
 from torch_accy.lowering.domain import arrange
 from torch_accy.lowering.groups import Access, Group
+from torch_accy.lowering.index import axes_of
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.roots import axes_of
 from torch_accy.lowering.schedule import Pressure, choose_schedule, resident_threads
 from torch_accy.target import LAUNCH_SECONDS, Target
 
 
 class Estimate(NamedTuple):
     seconds: float
-    spills: bool
+    spills: bool = False
 
 
 def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimate:
     written = sum(write.bytes for write in group.writes if write.buffer in stored)
+    computing = group.instructions / target.rate
     if group.products:  # merging saves their bytes, and any product that both would compute
         moved = distinct_bytes(group, group.reads, lambda _: 1) + written
-        return Estimate(
-            LAUNCH_SECONDS + moved / target.bandwidth + group.instructions / target.rate, False
-        )
+        return Estimate(LAUNCH_SECONDS + moved / target.bandwidth + computing)
     domain = arrange(group).domain
     rows, columns = hint(domain.rows, group.hints), hint(domain.columns, group.hints)
     whole = [read for read in group.reads if read.elements >= group.points]
@@ -43,7 +42,7 @@ def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimat
     blocks = max(1, schedule.blocks(domain, lambda size: hint(size, group.hints)))
     few = walks and type(domain.rows) is type(domain.columns) is int
     filled = min(1, blocks / target.multiprocessors) if few else 1
-    busy = max(moved / target.bandwidth, group.instructions / target.rate)
+    busy = max(moved / target.bandwidth, computing)
     # Column sums need their rows in registers, whatever the sizes of a call turn out to be.
     spills = domain.kind == "row_with_sums" and not (
         type(domain.columns) is int and resident_threads(columns, domain.quad, live)
@@ -56,10 +55,7 @@ def distinct_bytes(group: Group, reads: Iterable[Access], passes: Callable[[Buff
     sizes: Counter[Buffer] = Counter()
     for read in reads:
         sizes[read.buffer] += read.bytes
-    return sum(
-        passes(buffer) * min(size, hint(buffer.whole.elements, group.hints) * buffer.dtype.itemsize)
-        for buffer, size in sizes.items()
-    )
+    return sum(passes(b) * min(size, b.bytes(group.hints)) for b, size in sizes.items())
 
 
 def _passes(group: Group) -> int:

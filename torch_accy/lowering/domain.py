@@ -130,10 +130,8 @@ def _with_products(
     count, height, width = (product(axis.size for axis in axes) for axes in (batch, rows, columns))
     nodes = {site.node for site in sites}
     dots = sum(isinstance(node.op, ops.Dot) for node in nodes)
-    depths, itemsize = (
-        tuple(dict.fromkeys(s.depth for s in sites)),
-        max(s.dtype.itemsize for s in sites),
-    )
+    depths = tuple(dict.fromkeys(site.depth for site in sites))
+    itemsize = max(site.dtype.itemsize for site in sites)
     products = Products(count, depths, itemsize, dots, len(nodes) - dots)
     kind: Kind = "dot" if reduced is None else "attention"
     domain = Domain(kind, height, width, QUAD_BYTES // itemsize, parts, chunk, products=products)
@@ -161,9 +159,8 @@ def _broadcast(group: Group) -> tuple[list[Axis], list[Axis]]:
     ends = (1 + max(map(order.index, r.offset.axes()), default=-1) for r in group.reads if r.direct)
     cut = max((end for end in ends if end < len(order)), default=0)
     run = product(axis.size for axis in order[cut:])
-    whole_tiles = (
-        run % _SHORTEST_RUN == 0 if type(run) is int else group.count(order[cut:]) >= _SHORTEST_RUN
-    )
+    is_long = group.count(order[cut:]) >= _SHORTEST_RUN
+    whole_tiles = run % _SHORTEST_RUN == 0 if type(run) is int else is_long
     return (order[:cut], order[cut:]) if whole_tiles else ([], order)
 
 

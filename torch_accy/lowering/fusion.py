@@ -162,9 +162,7 @@ class _Fuser:
     def _neighbours(self, unit: Unit[Work], group: Group) -> Iterator[Unit[Work]]:
         def nearest(units: dict[Unit[Work], None]) -> list[Unit[Work]]:
             latest = itertools.islice(reversed(units), _MOST_SIBLINGS**2)
-            return heapq.nsmallest(
-                _MOST_SIBLINGS, latest, lambda u: abs(u.position - unit.position)
-            )
+            return sorted(latest, key=lambda u: abs(u.position - unit.position))[:_MOST_SIBLINGS]
 
         yield from unit.before
         if len(group.members) > 1:  # a root's consumers have yet to be offered

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from torch_accy.ir.sizes import Hints, Size, hint, quotient
 from torch_accy.lowering.body import Load
-from torch_accy.lowering.index import Axis, Index, Point, Quotient
+from torch_accy.lowering.index import Axis, Index, Point, Quotient, axes_of
 from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.memory import Buffer
-from torch_accy.lowering.roots import Reduction, Root, Scan, axes_of
+from torch_accy.lowering.roots import Reduction, Root, Scan
 from torch_accy.lowering.tasks import Tasks
 from torch_accy.lowering.tracing import Site, Tracer
 

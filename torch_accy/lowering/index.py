@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from torch_accy.ir.sizes import Shape, Size, at_most, normal, product, quotient
+from torch_accy.ir.sizes import Shape, Size, at_most, dense_strides, normal, product, quotient
 
 
 class Axis(NamedTuple):
@@ -283,7 +283,11 @@ def weighted_sum(indices: Iterable[Index], weights: Iterable[Size], constant: Si
 
 def flatten(point: Sequence[Index], shape: Shape) -> Index:
     """The row-major position of a point."""
-    return weighted_sum(point, [product(shape[dim + 1 :]) for dim in range(len(shape))])
+    return weighted_sum(point, dense_strides(shape))
+
+
+def axes_of(point: Point) -> frozenset[Axis]:
+    return frozenset(axis for index in point for axis in index.axes())
 
 
 def unflatten(position: Index, shape: Shape) -> Point:

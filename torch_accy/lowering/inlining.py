@@ -12,7 +12,6 @@ from torch_accy.ir import elementwise as ew
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Op, Value
 from torch_accy.ir.sizes import hint
-from torch_accy.lowering.movement import MOVEMENT
 from torch_accy.passes.scores import companions_of, scores_in, takes_tiles
 from torch_accy.target import LAUNCH_SECONDS, Target
 
@@ -23,7 +22,6 @@ _DEEPEST = 48  # bounds the tracer's recursion
 _MOST_LOADS = 100  # a tree of slices doubles them at each level
 _MOST_SOURCES = 16
 _MOST_PIECES = 8
-COMBINING = (ops.Reduce, ops.Scan, ops.Scatter, ops.SegmentSum, ops.Dot, ops.Contract, ops.Attend)
 
 
 def has_many_pieces(node: Node) -> bool:
@@ -72,13 +70,11 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
             moved = sum(recipe.sources.values())
             if value in scores and recipe.depth <= _DEEPEST and value not in crossing:
                 worthwhile = not all(takes_tiles(x, value, scores) for x in graph.users[value])
-            elif (
-                isinstance(node.op, COMBINING) or has_many_pieces(node) or _is_too_big(node, recipe)
-            ):
+            elif _needs_a_root(node, recipe):
                 worthwhile = True
             elif value in crossing:
                 worthwhile = bool(recipe.sources)
-            elif demand.multiplied and not isinstance(node.op, (*MOVEMENT, ops.Constant)):
+            elif demand.multiplied and not isinstance(node.op, (*ops.MOVEMENT, ops.Constant)):
                 # Every block loads it again, so only widening what is narrow in memory pays.
                 worthwhile = moved >= size or recipe.cost > _WIDENING
             elif _is_free(node) or value in companions:
@@ -87,9 +83,8 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 worthwhile = moved >= size or recipe.cost > _CHEAP
             else:
                 # A source with other uses may be one that this value's users read anyway.
-                shared = (
-                    n for x, n in recipe.sources.items() if x.in_memory and demands[x].uses > 1
-                )
+                sources = recipe.sources.items()
+                shared = (n for x, n in sources if x.in_memory and demands[x].uses > 1)
                 is_dear = moved - sum(shared) / 2 >= 2 * size or recipe.cost > _CHEAP
                 repeated = recipe.cost * (demand.points - counts[value]) / target.rate
                 worthwhile = (
@@ -99,9 +94,8 @@ def choose_roots(graph: Graph, target: Target, stored_anyway: Container[Value]) 
                 )
             if worthwhile:
                 roots.add(value)
-                recipe = _Recipe(
-                    {value: size if value in stored_anyway else 2 * size}, loads={value: 1}
-                )
+                trips = 1 if value in stored_anyway else 2
+                recipe = _Recipe({value: trips * size}, loads={value: 1})
             recipes[value] = recipe
     return roots
 
@@ -110,7 +104,7 @@ def _is_free(node: Node) -> bool:
     """Storing its result could never beat storing its operand."""
     if isinstance(node.op, ops.Convert | ops.Bitcast):
         return node.result.dtype.itemsize >= node.operands[0].dtype.itemsize
-    return isinstance(node.op, (*MOVEMENT, ops.Constant, ops.Iota))
+    return isinstance(node.op, (*ops.MOVEMENT, ops.Constant, ops.Iota))
 
 
 def _share(node: Node, counts: dict[Value, int]) -> float:
@@ -132,15 +126,15 @@ def _recipe(node: Node, recipes: dict[Value, _Recipe], counts: dict[Value, int])
     if isinstance(node.op, ops.Pad | ops.Concatenate):
         cost += 3 * len(node.operands)
     loads = {x: n for operand in node.operands for x, n in recipes[operand].loads.items()}
-    if loads and isinstance(node.op, (*MOVEMENT, ops.Gather, ops.Pad, ops.Concatenate)):
+    if loads and isinstance(node.op, (*ops.MOVEMENT, ops.Gather, ops.Pad, ops.Concatenate)):
         loads = {node.result: sum(loads.values())}
     return _Recipe(sources, cost, depth, loads)
 
 
-def _is_too_big(node: Node, recipe: _Recipe) -> bool:
-    return recipe.depth > _DEEPEST or (
-        sum(recipe.loads.values()) > _MOST_LOADS and not _is_free(node)
-    )
+def _needs_a_root(node: Node, recipe: _Recipe) -> bool:
+    is_too_long = sum(recipe.loads.values()) > _MOST_LOADS and not _is_free(node)
+    is_too_big = is_too_long or recipe.depth > _DEEPEST
+    return isinstance(node.op, ops.COMBINING) or has_many_pieces(node) or is_too_big
 
 
 def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:
@@ -161,7 +155,7 @@ def _demands(graph: Graph, counts: dict[Value, int]) -> dict[Value, _Demand]:
 def _multiplied(node: Node, demand: _Demand) -> tuple[Value, ...]:
     if isinstance(node.op, ops.Contract | ops.Attend):
         return node.operands[-1:]
-    passes_on = demand.multiplied and isinstance(node.op, MOVEMENT)
+    passes_on = demand.multiplied and isinstance(node.op, ops.MOVEMENT)
     return node.operands if passes_on or isinstance(node.op, ops.Dot) else ()
 
 

@@ -11,7 +11,7 @@ from torch_accy.lowering.cost import distinct_bytes
 from torch_accy.lowering.domain import arrange
 from torch_accy.lowering.fusion import Fused
 from torch_accy.lowering.groups import Group
-from torch_accy.lowering.inlining import COMBINING, instruction_cost
+from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.kinds.stages import stages_of
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep
@@ -89,11 +89,10 @@ def _leading(nodes: Iterable[Node]) -> list[Node]:
     """The node that says most about a kernel, for each of the few ATen ops that say most."""
 
     def weight(node: Node) -> int:
-        if isinstance(node.op, COMBINING):
+        if isinstance(node.op, ops.COMBINING):
             return 1000
-        return (
-            20 if isinstance(node.op, ops.Gather | ops.Concatenate) else instruction_cost(node.op)
-        )
+        is_notable = isinstance(node.op, ops.Gather | ops.Concatenate)
+        return 20 if is_notable else instruction_cost(node.op)
 
     leading: dict[str, Node] = {}
     for node in sorted(filter(weight, nodes), key=weight, reverse=True):

@@ -1,7 +1,5 @@
 """The order in which each value's elements lie, or would if its producer wrote them as it reads."""
 
-import math
-
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Value
 from torch_accy.ir.sizes import Shape, dense_strides, hint
@@ -61,6 +59,5 @@ class Layouts:
         found: list[int] = []
         for theirs, ours in matching_runs(old, new):
             step = min(filter(None, strides[theirs]), default=0)
-            sizes = self._numbers(new[ours])
-            found += (step * math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+            found += (step * stride for stride in dense_strides(self._numbers(new[ours])))
         return tuple(found)

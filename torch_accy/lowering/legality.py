@@ -6,8 +6,7 @@ from torch_accy.ir import ops
 from torch_accy.ir.sizes import Size, dense_strides, normal, product, quotient
 from torch_accy.lowering import roots
 from torch_accy.lowering.groups import Access, Group, Substitution
-from torch_accy.lowering.index import Axis, Index
-from torch_accy.lowering.roots import axes_of
+from torch_accy.lowering.index import Axis, Index, axes_of
 
 _MOST_ALIGNMENTS = 4
 _LONGEST_BODY = 1500
@@ -55,10 +54,8 @@ def broken_rule(group: Group) -> str | None:
         if (old := write.buffer.replaces) is None:
             continue
         for read in group.reads:
-            overlaps = old in read.buffer.views
-            if overlaps or (
-                read.buffer is old and not (read.direct and read.offset == write.offset)
-            ):
+            is_elsewhere = read.buffer is old and not (read.direct and read.offset == write.offset)
+            if is_elsewhere or old in read.buffer.views:
                 return "it would overwrite what other threads still read"
     return None
 

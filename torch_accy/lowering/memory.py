@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from torch_accy.ir.graph import Type
-from torch_accy.ir.sizes import Shape, Size, normal, product
+from torch_accy.ir.sizes import Hints, Shape, Size, hint, normal, product
 from torch_accy.lowering.index import Index, Point, weighted_sum
 
 Source = Literal["input", "constant", "call", "kernel"]
@@ -51,6 +51,10 @@ class Buffer:
     @property
     def written_as(self) -> tuple[Buffer, ...]:
         return self.pieces or (self,)
+
+    def bytes(self, hints: Hints) -> int:
+        """At the traced sizes."""
+        return hint(self.whole.elements, hints) * self.dtype.itemsize
 
     @cached_property
     def whole(self) -> Place:

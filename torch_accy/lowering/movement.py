@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from torch_accy.ir import ops
 from torch_accy.ir.graph import Node
-from torch_accy.ir.sizes import Shape, Size, normal, quotient
+from torch_accy.ir.sizes import Shape, Size, dense_strides, normal, product, quotient
 from torch_accy.lowering.index import ZERO, Point, flatten, unflatten
-
-MOVEMENT = (ops.Broadcast, ops.Reshape, ops.Transpose, ops.Slice, ops.Reverse)
 
 
 def operand_point(node: Node, point: Point) -> Point:
@@ -34,20 +32,14 @@ def operand_point(node: Node, point: Point) -> Point:
 
 def matching_runs(a: Shape, b: Shape) -> Iterator[tuple[slice, slice]]:
     """Cuts two shapes of the same elements into the shortest runs that hold the same elements."""
-    ends_in_b = dict(zip(_running_products(b), range(1, len(b) + 1), strict=True))
+    ends_in_b = {product(b[:end]): end for end in range(1, len(b) + 1)}
     start_a = start_b = 0
-    for end_a, elements in enumerate(_running_products(a), 1):
-        if (end_b := ends_in_b.get(elements, 0)) > start_b:
+    for end_a in range(1, len(a) + 1):
+        if (end_b := ends_in_b.get(product(a[:end_a]), 0)) > start_b:
             yield slice(start_a, end_a), slice(start_b, end_b)
             start_a, start_b = end_a, end_b
     if start_a < len(a) or start_b < len(b):
         yield slice(start_a, None), slice(start_b, None)
-
-
-def _running_products(shape: Shape) -> Iterator[Size]:
-    elements: Size = 1
-    for size in shape:
-        yield (elements := normal(elements * size))
 
 
 def operand_strides(node: Node, strides: Shape) -> Shape | None:
@@ -63,9 +55,6 @@ def operand_strides(node: Node, strides: Shape) -> Shape | None:
         for (_, outer), (size, inner) in itertools.pairwise(run):
             if quotient(outer, inner) != size:
                 return None
-        step, inward = run[-1][1] if run else 1, []
-        for size in reversed(shape[theirs]):
-            inward.append(step)
-            step = normal(step * size)
-        found += reversed(inward)
+        step = run[-1][1] if run else 1
+        found += (normal(step * stride) for stride in dense_strides(shape[theirs]))
     return tuple(found)

@@ -8,16 +8,12 @@ from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.graph import Node, Value
 from torch_accy.ir.sizes import Shape, Size
 from torch_accy.lowering.body import Output, depth_axis
-from torch_accy.lowering.index import Axis, Index, Point
+from torch_accy.lowering.index import Axis, Index, Point, axes_of
 from torch_accy.lowering.memory import Place
 from torch_accy.lowering.tracing import Site, Tracer
 
 # Tells apart the parts of a split reduction. It is no axis of a domain: blocks stand for it.
 PART = Axis(2**31, "part")
-
-
-def axes_of(point: Point) -> frozenset[Axis]:
-    return frozenset(axis for index in point for axis in index.axes())
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +51,9 @@ class Reduction(Root):
     @property
     def split(self) -> tuple[Size, Size] | None:
         """Its parts and their length."""
-        op = self.node.op
-        return (
-            (op.parts, op.chunk) if isinstance(op, ops.Reduce | ops.Attend) and op.parts else None
-        )
+        if isinstance(op := self.node.op, ops.Reduce | ops.Attend) and op.parts:
+            return op.parts, op.chunk
+        return None
 
     @property
     def shape(self) -> Shape:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch_accy.ir.sizes import Hints, hint
+from torch_accy.ir.sizes import Hints
 from torch_accy.lowering.batch import Batch, Entry, as_entry
 from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.dependencies import Footprint, Order, Unit
@@ -38,18 +38,14 @@ def share_launches(
         if not isinstance(step, KernelStep):
             assert isinstance(step, CallStep)
             return _Launch((step,)), Footprint(step.reads, step.writes, step.call)
-        temporaries = (
-            b for b in step.tensors if b.source in ("kernel", "call") and b not in lasting
-        )
-        held = sum(hint(b.whole.elements, hints) * b.dtype.itemsize for b in temporaries)
+        ours = (b for b in step.tensors if b.source in ("kernel", "call"))
+        held = sum(b.bytes(hints) for b in ours if b not in lasting)
         return _Launch((step,), held, len(step.tensors)), Footprint(step.reads, step.writes)
 
     order, entry_of = Order(map(launch_of, steps)), functools.cache(as_entry)
 
     def singles() -> list[tuple[Unit[_Launch], KernelStep, Template]]:
-        firsts = (
-            (unit, unit.work.steps[0]) for unit in order.sorted() if len(unit.work.steps) == 1
-        )
+        firsts = ((u, u.work.steps[0]) for u in order.sorted() if len(u.work.steps) == 1)
         kernels = ((u, s, s.template.pieces[0]) for u, s in firsts if isinstance(s, KernelStep))
         return [kernel for kernel in kernels if not kernel[2].domain.products]
 

@@ -197,9 +197,8 @@ def _scan_in_parts(g: Builder, op: ops.Scan, x: Value, parts: int, chunk: Size) 
     pieces = g.reshape(padded, along(parts, chunk))
     totals = g.reduce(op.kind, pieces, [axis + 1])
     one_later = [int(dim == axis) for dim in range(x.rank)]
-    before = g.scan(
-        op.kind, g.pad(totals, one_later, g.constant(start, x.dtype, totals.shape)), axis
-    )
+    shifted = g.pad(totals, one_later, g.constant(start, x.dtype, totals.shape))
+    before = g.scan(op.kind, shifted, axis)
     spread = g.broadcast(before, pieces.shape, [d for d in range(x.rank + 1) if d != axis + 1])
     combined = g.apply(ew.COMBINES[op.kind], spread, g.scan(op.kind, pieces, axis + 1))
     return g.slice(g.reshape(combined, padded.shape), axis, 0, x.shape[axis])

@@ -59,10 +59,8 @@ class _Finder:
         elif isinstance(op, ops.Call):
             given = [places[x].buffer for x in node.operands if op.aliases]
             views = frozenset(given).union(*(buffer.views for buffer in given))
-            places.update(
-                (v, Buffer(v.type, "call", v.name or node.origin.word, None, views).whole)
-                for v in node.results
-            )
+            for x in node.results:
+                places[x] = Buffer(x.type, "call", x.name or node.origin.word, None, views).whole
             self.order.append(node)
         elif isinstance(op, ops.View):
             base = places[node.operands[0]]

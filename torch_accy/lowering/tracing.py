@@ -22,21 +22,16 @@ from torch_accy.lowering.body import (
     Result,
     depth_axis,
 )
-from torch_accy.lowering.index import Axis, Data, Index, Point, flatten
+from torch_accy.lowering.index import Axis, Data, Index, Point, axes_of, flatten
 from torch_accy.lowering.memory import Buffer, Place
-from torch_accy.lowering.movement import MOVEMENT, operand_point
+from torch_accy.lowering.movement import operand_point
 
 # A guard is the instruction that says where a value is wanted, or None for everywhere.
 Guard = int | None
 # A value, a point that may lie outside it, and the dimensions along which it may.
 Layer = tuple[Value, Point, Sequence[int]]
 # Each comparison of `a` with `b` is, or is not, `a - b < bound`.
-_ORDERS: dict[Op, tuple[int, bool]] = {
-    ew.LT: (0, True),
-    ew.LE: (1, True),
-    ew.GT: (1, False),
-    ew.GE: (0, False),
-}
+_ORDERS = {ew.LT: (0, True), ew.LE: (1, True), ew.GT: (1, False), ew.GE: (0, False)}
 
 
 class Site(NamedTuple):
@@ -105,7 +100,7 @@ class Tracer:
         if never_empty and all(map(Index.within, point, place.shape)):
             guard = None  # safe everywhere, and so shared with unguarded loads
         op = Load(self.slot(place.buffer), place.address(point))
-        number = self.emit(op, _optional(guard), place.buffer.dtype)
+        number = self.emit(op, () if guard is None else (guard,), place.buffer.dtype)
         self.loaded[number] = place
         self.extents.add(place.end)
         return number
@@ -116,7 +111,7 @@ class Tracer:
         self.visited[node] = None
         self.extents.add(value.numel)
         op, operands = node.op, node.operands
-        if isinstance(op, MOVEMENT):
+        if isinstance(op, ops.MOVEMENT):
             return self.value(operands[0], operand_point(node, point), guard)
         match op:
             case ops.Constant():
@@ -125,9 +120,8 @@ class Tracer:
                 return self._position(point[dim])
             case ops.Random():
                 seed = self.value(operands[0], ())
-                return self.emit(
-                    op, (seed, self._position(flatten(point, value.shape))), value.dtype
-                )
+                position = self._position(flatten(point, value.shape))
+                return self.emit(op, (seed, position), value.dtype)
             case ops.Convert():
                 return self._convert(op, self.value(operands[0], point, guard), value.dtype)
             case ops.Pad() | ops.Concatenate():
@@ -148,10 +142,9 @@ class Tracer:
         along = Index.of(depth)
         args = self.value(a, (batch, row, along)), self.value(b, (batch, along, column))
         op = Product(depth, (frozenset(row.axes()), frozenset(column.axes())), tf32)
-        axes = frozenset(axis for index in point for axis in index.axes())
-        return self.emit(op, args, torch.float32, axes)
+        return self.emit(op, args, torch.float32, axes_of(point))
 
-    def _order(self, op: Op, args: tuple[int, ...]) -> int | None:
+    def _order(self, op: Any, args: tuple[int, ...]) -> int | None:
         """A comparison of positions as index arithmetic, which is narrower and can bound a loop."""
         a, b = map(self._as_index, args)
         if a is None or b is None or not (span := (a - b).bounds()):
@@ -259,9 +252,9 @@ class Tracer:
         op = Below(index - index.constant, normal(bound - index.constant))
         return self.emit(op, (), torch.bool)
 
-    def _inside(self, point: Iterable[Index], shape: Iterable[Size]) -> Guard | Literal[False]:
+    def _inside(self, sides: Iterable[tuple[Index, Size]]) -> Guard | Literal[False]:
         inside: Guard = None
-        for index, size in zip(point, shape, strict=True):
+        for index, size in sides:
             before, until_end = self._below(index, 0), self._below(index, size)
             if before is True or until_end is False:
                 return False
@@ -275,9 +268,7 @@ class Tracer:
         """The first layer that holds its point. In a lane that counts, one of them does."""
         found: list[tuple[Guard, int]] = []
         for x, point, shifted in layers:
-            inside = self._inside(
-                (point[dim] for dim in shifted), (x.shape[dim] for dim in shifted)
-            )
+            inside = self._inside((point[dim], x.shape[dim]) for dim in shifted)
             if inside is not False:
                 wanted = guard if inside is None else self.both(guard, inside)
                 found.append((inside, self.value(x, point, wanted)))
@@ -304,7 +295,3 @@ def _layers(node: Node, point: Point) -> Iterator[Layer]:
     for piece in node.operands:
         yield piece, point, (dim,)
         point = (*point[:dim], point[dim] - piece.shape[dim], *point[dim + 1 :])
-
-
-def _optional(guard: Guard) -> tuple[int, ...]:
-    return () if guard is None else (guard,)

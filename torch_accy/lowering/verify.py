@@ -2,7 +2,7 @@
 
 from torch_accy.errors import InvalidArtifact
 from torch_accy.ir.graph import Value
-from torch_accy.lowering.body import Load, Output
+from torch_accy.lowering.body import Load
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep, Plan, Step
 from torch_accy.lowering.template import Template
@@ -35,11 +35,8 @@ def verify_plan(plan: Plan) -> None:
 
 def _check_races(template: Template) -> None:
     """A kernel loads from a tensor that it stores to only at the very same offset."""
-    body = template.body
-    loads = [op for op, *_ in map(body.__getitem__, body.live) if isinstance(op, Load)]
-    for store in body.effects:
-        if not isinstance(store, Output):
-            continue
+    loads = [op for op in template.body.ops if isinstance(op, Load)]
+    for store in template.body.outputs:
         safe = store.offset if store.overwrites and not store.offset.data() else None
         if any(load.slot == store.slot and load.offset != safe for load in loads):
             problem = f"{template.name} loads what another of its threads may store"

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_accy.artifact import Chooser
 from torch_accy.errors import CapabilityMismatch, warn_once
 from torch_accy.lowering.alternatives import Advice, Problem
-from torch_accy.lowering.body import Output
 from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.lowering.schedule import Schedule
 from torch_accy.runtime import workers
@@ -105,9 +104,7 @@ class Tuner:
         """The pieces of a bundle or a batch take their tensors one after another."""
         written, first = [], 0
         for piece in self.template.pieces:
-            written += [
-                tensors[first + e.slot] for e in piece.body.effects if isinstance(e, Output)
-            ]
+            written += (tensors[first + output.slot] for output in piece.body.outputs)
             first += len(piece.dtypes)
         return written
 

@@ -13,7 +13,7 @@ from torch_accy.kernel.helpers import QUICK_EXP
 from torch_accy.kernel.ir import Var
 from torch_accy.lowering.body import Product
 from torch_accy.lowering.kinds.frame import Frame
-from torch_accy.lowering.kinds.reductions import Along, Piece, Reduction
+from torch_accy.lowering.kinds.reductions import Piece, Reduction
 from torch_accy.lowering.kinds.tile import Results, Tile
 
 
@@ -54,7 +54,7 @@ class Attention(Contraction):
         return [*super().start(), self._filled(-math.inf, 1, "peak"), self._filled(0, 1, "total")]
 
     def step(self, state: Sequence[Var], tile: Tile) -> list[Var]:
-        along: Along = self._along
+        along = self._along
         b, (weighted, peak, total) = along.b, state
         scores, scale = tile.values(self._instruction.args[:2])
         scores = named(along.masked("max", scores, tile.spans[along.axis].mask), "scores")

@@ -12,12 +12,8 @@ from torch_accy.lowering.kinds.tile import Tile
 def build(frame: Frame) -> None:
     b, row, column = frame.b, frame.domain.row, frame.domain.column
     spans = frame.locate()
-    cuts_a_quad = (
-        row.size == 1
-        and not frame.domain.products
-        and frame.aligned
-        and not frame.in_quads(column.size)
-    )
+    is_flat = row.size == 1 and not frame.domain.products
+    cuts_a_quad = is_flat and frame.aligned and not frame.in_quads(column.size)
     if not cuts_a_quad or number_in(frame.tiles(column)) == 1:
         Tile(frame, spans).perform(frame.body.effects)
         return

@@ -220,11 +220,8 @@ class Reduction:
     """One of a body's reductions, over the tiles of one axis."""
 
     def __init__(self, frame: Frame, number: int, axis: Axis) -> None:
-        self._number, self._along, self._instruction = (
-            number,
-            Along(frame, axis),
-            frame.body[number],
-        )
+        self._number, self._instruction = number, frame.body[number]
+        self._along = Along(frame, axis)
         op = self._instruction.op
         assert isinstance(op, ops.Reduce)
         algebra, kind = _COMPOUND.get(op.kind, (Simple, op.kind))

@@ -61,14 +61,12 @@ def pressure_of(body: Body, domain: Domain) -> Pressure:
 
     if domain.products:
         tile = {domain.row, domain.column}
-        loads = (
-            body[n] for n in body.live if isinstance(body[n].op, Load) and tile <= body[n].axes
-        )
+        live = (body[number] for number in body.live)
+        loads = (x for x in live if isinstance(x.op, Load) and tile <= x.axes)
         return Pressure(tile_bytes=sum(load.dtype.itemsize for load in loads))
     if domain.kind == "elementwise":
-        work = [body[number].op for number in body.live]
-        shares_draws = any(isinstance(op, ops.Random) for op in work)  # a quad runs Philox once
-        return Pressure(instructions=0 if shares_draws else sum(map(instruction_cost, work)))
+        shares_draws = any(isinstance(op, ops.Random) for op in body.ops)  # a quad runs Philox once
+        return Pressure(instructions=0 if shares_draws else sum(map(instruction_cost, body.ops)))
     return Pressure(_held(body, domain), max(map(walking, stages_of(body, domain.reduced))))
 
 
@@ -92,8 +90,7 @@ def _held(body: Body, domain: Domain) -> int:
     if domain.kind != "row_with_sums":
         return max(most, 1)
     # The column sums stay in registers from row to row, as do the vectors that all rows share.
-    shared = {
-        n for n in computed if isinstance(body[n].op, Load) and domain.row not in body[n].axes
-    }
+    loads = (n for n in computed if isinstance(body[n].op, Load))
+    shared = {n for n in loads if domain.row not in body[n].axes}
     sums = {n for n in computed if isinstance(body[n].op, ops.Reduce) and PART in body[n].axes}
     return most + words(shared | sums)

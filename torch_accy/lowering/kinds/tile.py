@@ -131,9 +131,8 @@ class Tile:
             case Load(slot, offset):
                 mask, pointer = self._mask(axes, next(iter(numbers), None)), frame.pointers[slot]
                 fill = frame.plane is not None and dtype.is_floating_point
-                return named(
-                    b.load(pointer, self._offset(offset), mask, zero_fill=fill), pointer.name
-                )
+                loaded = b.load(pointer, self._offset(offset), mask, zero_fill=fill)
+                return named(loaded, pointer.name)
             case ops.Random(draw):
                 given = frame.scalars.get((ops.Constant(draw), torch.int64))
                 which = b.convert(given, torch.int32) if given else b.constant(draw, torch.int32)
@@ -146,9 +145,8 @@ class Tile:
             case ops.Bitcast():
                 return b.bitcast(args[0], dtype)
             case ops.Convert():
-                return b.convert(
-                    args[0] if dtype.is_floating_point else self._exact(args[0]), dtype
-                )
+                x = args[0] if dtype.is_floating_point else self._exact(args[0])
+                return b.convert(x, dtype)
         assert isinstance(op, ew.Elementwise)
         if op in _ROUNDINGS:
             args = [self._exact(args[0])]

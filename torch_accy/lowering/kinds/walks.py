@@ -32,14 +32,12 @@ class Cover:
             return frame.span(self.axis, start, self.walk.masked_from)
         steps = frame.b.add(start, frame.b.convert(frame.lanes(self.axis), start.dtype))
         mask = named(frame.b.apply(ew.LT, named(steps, "step"), self.walk.stop), "col_ok")
-        return Span(
-            named(frame.b.add(steps, self.peeled[1]), "col"), mask, Peeled(*self.peeled, steps)
-        )
+        columns = named(frame.b.add(steps, self.peeled[1]), "col")
+        return Span(columns, mask, Peeled(*self.peeled, steps))
 
     def end_tiles(self, spans: Mapping[Axis, Span], results: Results) -> list[Tile]:
-        return (
-            [Tile(self.ends[0], {**spans, self.axis: self.ends[1]}, results)] if self.ends else []
-        )
+        ends = [self.ends] if self.ends else []
+        return [Tile(frame, {**spans, self.axis: span}, results) for frame, span in ends]
 
     def loop(self, states: States, step: Callable[[Span, States], States]) -> States:
         """Goes tile by tile, carrying several lists of values."""
@@ -76,8 +74,7 @@ def cover(frame: Frame, spans: Mapping[Axis, Span], walk: Walk) -> Cover:
 
 def _start_of_odd_rows(frame: Frame) -> Index | None:
     """Where the first tensor that has whole rows has this one, if peeling would widen it."""
-    body, domain = frame.body, frame.domain
-    live = [body[number].op for number in body.live]
+    body, domain, live = frame.body, frame.domain, frame.body.ops
     one_row = domain.kind == "row" and frame.schedule.rows == 1
     long = frame.schedule.columns >= frame.schedule.threads * domain.quad
     if not (frame.aligned and one_row and long) or any(isinstance(op, ops.Scan) for op in live):
@@ -85,7 +82,5 @@ def _start_of_odd_rows(frame: Frame) -> Index | None:
     accesses = (access for access in (*live, *body.effects) if isinstance(access, Load | Output))
     starts = [row_start(access.offset, domain.column) for access in accesses]
     start = max(filter(None, starts), key=lambda index: bool(index.terms), default=None)
-    whole_quads = start is None or (
-        frame.quad_apart(start, ZERO) and frame.in_quads(domain.columns)
-    )
+    whole_quads = start and frame.quad_apart(start, ZERO) and frame.in_quads(domain.columns)
     return None if whole_quads else start
