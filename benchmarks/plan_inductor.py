@@ -26,6 +26,7 @@ from unittest import mock
 from benchmarks import pretend_h100
 
 pretend_h100.install()  # before Dynamo and Inductor bind the functions of torch.cuda
+pretend_h100.fold_inductors_constants_on_cpu()
 
 import torch
 from torch import Tensor

@@ -29,7 +29,7 @@ from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.store import default_store, source_digest
 from torch_accy.target import find_target
 
-_FRAME = re.compile(r'([^/"]*)", line (\d+)')  # without the folder, so that a cache can be moved
+_FRAME = re.compile(r'[/"]([^/"]*)", line (\d+)')  # with no folder, so that a cache can be moved
 _PLAIN = (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
 _TORCHS_OPS = ("aten", "prims", "higher_order", "_c10d_functional", "_c10d_functional_autograd")
 
