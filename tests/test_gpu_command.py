@@ -14,9 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import measure as measuring
-from benchmarks.gpu import peers, plot
+from benchmarks.gpu import __main__ as command, measure as measuring, peers, plot
 from benchmarks.gpu.__main__ import RESULTS, contenders_of, left_to_do, main, parse
 from benchmarks.gpu.measure import CONTENDERS, REHEARSAL, Measurement, measure, relative_error
 from benchmarks.gpu.processes import CACHES, Processes

@@ -94,7 +94,7 @@ def entry_for(key: str | None) -> Iterator[Entry]:
         store.put("plans", key, pickle.dumps(Entry(files, entry.mutated)))
 
 
-class Compiled(torch_private.output_code()):  # type: ignore[misc]
+class Compiled(torch_private.OutputCode):  # type: ignore[misc]
     """A compiled graph as AOTAutograd's cache takes it."""
 
     def __init__(self, run: Callable[[list[Any]], Any]) -> None:
@@ -109,7 +109,7 @@ class Compiled(torch_private.output_code()):  # type: ignore[misc]
         try:
             _Pickler(frozen := io.BytesIO()).dump(self.run)
         except (pickle.PicklingError, AttributeError, TypeError) as failure:
-            raise torch_private.cache_bypass(str(failure)) from failure
+            raise torch_private.CacheBypass(str(failure)) from failure
         self.run, self._frozen = None, frozen.getvalue()  # type: ignore[assignment]
 
     def post_compile(self, *unused: object) -> None:

@@ -16,10 +16,9 @@ from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
 from torch_accy.aten.storage import Buffer, Storage, Tracked
 from torch_accy.aten.wrappers import Wrappers
 from torch_accy.errors import UnsupportedOperation, WorkExhausted
-from torch_accy.ir import ops
+from torch_accy.ir import Graph, Size, Type, Value, ops
 from torch_accy.ir.dtypes import short_name
-from torch_accy.ir.graph import Graph, Type, Value
-from torch_accy.ir.sizes import Size, normal
+from torch_accy.ir.sizes import normal
 from torch_accy.ir.symbols import leaves
 from torch_accy.passes.rewrite import drop_dead
 

@@ -16,6 +16,18 @@ import torch._subclasses.fake_tensor
 import torch.utils._python_dispatch
 import torch.utils._pytree
 import torch.utils._sympy.functions
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config, convert_frame, pgo
+from torch._dynamo.backends import common, registry
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+from torch._dynamo.source import ConstantSource
+from torch._functorch import config as autograd_config, partitioners
+from torch._functorch._aot_autograd import autograd_cache, schemas
+from torch._inductor import config as inductor_config, output_code
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, free_unbacked_symbols
+from torch.nn.attention import _cur_sdpa_kernel_backends
 
 # The launch path. These take and return a device's index, and are far quicker than `torch.cuda`.
 exchange_cuda_device = torch.cuda._exchange_device
@@ -45,47 +57,25 @@ def announce_backward(device: int) -> None:
 
 
 def cannot_be_captured(node: torch.fx.Node) -> bool:
-    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    example = node.meta.get("val")
-    return is_cudagraph_unsafe_fx_node(node) or bool(
-        example is not None and free_unbacked_symbols(example)
-    )
+    return is_cudagraph_unsafe_fx_node(node) or bool(free_unbacked_symbols([node.meta.get("val")]))
 
 
 # AOTAutograd's cache.
-def output_code() -> Any:
-    from torch._inductor.output_code import OutputCode
-
-    return OutputCode
-
-
-def cacheable(compiler: Any) -> Any:
-    """Says that a compiler gives an `output_code()`."""
-    from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-
-    return SerializableAOTDispatchCompiler(output_code(), compiler)
-
-
-def cache_bypass(reason: str) -> Exception:
-    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-
-    return BypassAOTAutogradCache(reason)
+OutputCode: Any = output_code.OutputCode
+cacheable = functools.partial(schemas.SerializableAOTDispatchCompiler, OutputCode)  # of a compiler
+CacheBypass = autograd_cache.BypassAOTAutogradCache
 
 
 @contextlib.contextmanager
 def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
     """An entry is saved only with the compiled graphs in it, backward among them."""
-    from torch._functorch import config
-
     settings = {"enable_autograd_cache": bool(folder), "enable_remote_autograd_cache": False}
     settings |= {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
     variable = "TORCHINDUCTOR_CACHE_DIR"
     before = os.environ.get(variable)
     try:
         os.environ.update({variable: os.fspath(folder)} if folder else {})
-        with config.patch(settings):
+        with autograd_config.patch(settings):
             yield
     finally:
         os.environ.pop(variable, None)
@@ -94,8 +84,6 @@ def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
 
 def attention_backends() -> tuple[object, ...]:
     """Those that `scaled_dot_product_attention` may choose from, and in what order."""
-    from torch.nn.attention import _cur_sdpa_kernel_backends
-
     return _cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
 
 
@@ -133,7 +121,9 @@ allocate_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
 
-# What Dynamo and AOTAutograd know of a graph. Dynamo is slow to import, so it is loaded on use.
+# What Dynamo and AOTAutograd know of a graph.
+aot_autograd: Any = common.aot_autograd
+min_cut: Any = partitioners.min_cut_rematerialization_partition
 is_wrapper_subclass = torch.utils._python_dispatch.is_traceable_wrapper_subclass
 FakeTensor = torch._subclasses.FakeTensor
 FakeTensorMode = torch._subclasses.FakeTensorMode
@@ -143,35 +133,17 @@ GRAPH_BREAK_LOG = "torch._dynamo.symbolic_convert.__graph_breaks"
 
 
 def register_backend(name: str, backend: Any) -> None:
-    import torch._dynamo.backends.registry as registry
-
     if name not in registry._COMPILER_FNS:
         registry.register_backend(backend, name)
 
 
 def is_inductor_option(name: str) -> bool:
     """Dynamo takes `guard_filter_fn` from the same dictionary, and leaves it there."""
-    from torch._inductor import config
-
-    return name in config._config or name == "guard_filter_fn"  # type: ignore[attr-defined]
-
-
-def aot_autograd(**settings: Any) -> Any:
-    from torch._dynamo.backends.common import aot_autograd
-
-    return aot_autograd(**settings)
-
-
-def min_cut(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> Any:
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    return min_cut_rematerialization_partition(joint, inputs, **settings)
+    return name in inductor_config._config or name == "guard_filter_fn"  # type: ignore[attr-defined]
 
 
 def memory_budget() -> float:
-    from torch._functorch import config
-
-    return float(config.activation_memory_budget)
+    return float(autograd_config.activation_memory_budget)
 
 
 def source_of(placeholder: torch.fx.Node) -> str:
@@ -240,8 +212,6 @@ tree_map_only = torch.utils._pytree.tree_map_only
 
 def uncompiled(fn: Any) -> Any:
     """The function or module that `torch.compile` was given, if it made `fn`."""
-    from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-
     return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
 
 
@@ -267,9 +237,7 @@ def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
 
 def allowing_graphs(count: int) -> Any:
     """Within it, Dynamo makes at least so many graphs of a function before it gives up."""
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=max(count, config.recompile_limit))
+    return dynamo_config.patch(recompile_limit=max(count, dynamo_config.recompile_limit))
 
 
 def compiler_failure(error: BaseException) -> BaseException | None:
@@ -281,14 +249,12 @@ def compiler_failure(error: BaseException) -> BaseException | None:
 def passing_compilations(backend: object) -> Iterator[None]:
     """Within it, Dynamo has no recompile limit and remembers no earlier sizes. Afterwards it has
     forgotten the sizes that it saw, and what `backend` compiled counts towards no limit."""
-    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-    from torch._dynamo import config, convert_frame, pgo
-
     sizes = pgo.get_code_state()
     earlier = dict(sizes)
     sizes.clear()
     try:
-        with config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+        most = sys.maxsize
+        with dynamo_config.patch(recompile_limit=most, accumulated_recompile_limit=most):
             yield
     finally:
         sizes.clear()
@@ -311,9 +277,6 @@ def symbol_hints(size: Any) -> dict[str, int | None]:
 
 def symbolic_size(mode: Any, name: str, hint: int | None) -> Any:
     """A new size in a fake mode's shape environment; without a hint, one that depends on data."""
-    from torch._dynamo.source import ConstantSource
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
-
     sizes = mode.shape_env
     if hint is None:
         with sizes.ignore_fresh_unbacked_symbols():
@@ -329,8 +292,6 @@ def symbolic_size(mode: Any, name: str, hint: int | None) -> Any:
 @contextlib.contextmanager
 def as_when_tracing(example: Any) -> Iterator[None]:
     """Within it, an ATen op on examples like this one gives what tracing would have recorded."""
-    from torch._dispatch.python import enable_python_dispatcher
-
     mode = example.fake_mode
     with mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
         yield

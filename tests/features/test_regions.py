@@ -1,8 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._higher_order_ops import map as map_
-from torch._higher_order_ops import scan
+from torch._higher_order_ops import map as map_, scan
 from torch._subclasses import FakeTensorMode
 from torch.compiler import nested_compile_region
 from torch.fx.experimental.symbolic_shapes import ShapeEnv

@@ -8,8 +8,7 @@ import torch
 from torch.utils._sympy import functions
 
 from torch_accy.errors import InvalidArtifact, Origin
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import elementwise as ew, ops
 from torch_accy.ir.builder import Builder
 from torch_accy.ir.evaluate import Evaluation, philox
 from torch_accy.ir.graph import Graph, Type

@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.frontend.programs import compiled_like_eager, found, graph_of, reductions
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import elementwise as ew, ops
 from torch_accy.ir.evaluate import evaluate
 from torch_accy.passes.rewrite import rewrite
 

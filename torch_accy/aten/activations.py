@@ -5,9 +5,7 @@ import math
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.pointwise import pointwise
 from torch_accy.aten.registry import aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Arg, Value, ew
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715

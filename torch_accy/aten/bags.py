@@ -9,10 +9,7 @@ from torch_accy.aten.indexing import embedding
 from torch_accy.aten.registry import Decline, aten, rule
 from torch_accy.aten.scatter import embedding_backward, put_at
 from torch_accy.aten.segments import search
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size
+from torch_accy.ir import Size, Value, ew, ops
 
 _SUM, _MEAN, _MAX = range(3)  # ATen's modes
 

@@ -14,13 +14,10 @@ import sympy
 import torch
 
 from torch_accy.aten.registry import Rule, aten
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Arg, Builder
+from torch_accy.ir import Arg, Builder, Shape, Size, Type, Value, ew, ops
 from torch_accy.ir.dtypes import NARROW_FLOATS, computed_as, is_rounding
-from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Shape, Size, at_most, hint, normal, product, symbols_of
+from torch_accy.ir.sizes import at_most, hint, normal, product, symbols_of
 from torch_accy.torch_private import Max, Min
 
 Dims: TypeAlias = "int | Sequence[int] | None"

@@ -4,9 +4,8 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import aten, prims, rule
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Value
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.ir.graph import Value
 
 
 # What is uninitialised may hold anything, so kernels that read it see zeros.

@@ -6,7 +6,7 @@ from typing import Any
 from torch_accy.aten import activations, creation, pointwise, reductions  # noqa: F401 (their rules)
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import Decline, Rule, rule, rule_named
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Value
 
 _SAME_NAME = """
     abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 neg

@@ -10,11 +10,9 @@ from torch_accy.aten.builder import AtenBuilder, resized
 from torch_accy.aten.pooling import max_pool
 from torch_accy.aten.registry import Decline, rule
 from torch_accy.aten.scatter import put_at
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Size, Value, ew
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size, product
+from torch_accy.ir.sizes import product
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ import sympy
 import torch
 
 from torch_accy.aten.builder import AtenBuilder
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Shape, Size, floor_div, normal, symbols_of
+from torch_accy.ir import Shape, Size, Value, ops
+from torch_accy.ir.sizes import floor_div, normal, symbols_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)

@@ -6,9 +6,7 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import LeaveToLibrary, aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Shape, Size
+from torch_accy.ir import Shape, Size, Value, ew
 
 
 def from_the_end(g: AtenBuilder, index: Value, size: Size) -> Value:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 from torch_accy.aten.builder import AtenBuilder, axes_of, larger, resized, smaller, wrapped
 from torch_accy.aten.registry import aten, prims, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size, normal
+from torch_accy.ir import Arg, Size, Value, ew
+from torch_accy.ir.sizes import normal
 
 
 @rule(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)

@@ -8,10 +8,8 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder, Dims, axes_of, count, kept_shape
 from torch_accy.aten.registry import aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Shape, Size, floor_div
+from torch_accy.ir import Arg, Shape, Size, Value, ew
+from torch_accy.ir.sizes import floor_div
 
 Maybe = Value | None
 Axes = Sequence[int]

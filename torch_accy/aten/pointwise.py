@@ -9,10 +9,8 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder, common_dtype
 from torch_accy.aten.registry import AnyRule, Decline, aten, prims, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Value, ew
 from torch_accy.ir.dtypes import NARROW_FLOATS, is_rounding
-from torch_accy.ir.graph import Value
 
 # The ops that `decompositions` takes apart itself. Their casts are not the user's.
 _WIDENED_BY_DECOMPOSITION = {

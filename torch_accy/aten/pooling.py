@@ -16,12 +16,10 @@ import torch
 from torch_accy.aten.builder import AtenBuilder, resized, smaller
 from torch_accy.aten.reductions import comparable
 from torch_accy.aten.registry import rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Arg, Size, Value, ew
 from torch_accy.ir.ops import Combine
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, at_most, ceil_div, product, quotient
+from torch_accy.ir.sizes import at_most, ceil_div, product, quotient
 
 # A window of up to this many elements is combined elementwise, and a larger one by a reduction.
 _UNROLLED = 25

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import rule
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Value, ops
 
 
 @torch.library.custom_op("accy::matmul", mutates_args=())

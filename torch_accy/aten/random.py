@@ -7,10 +7,8 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import Decline, aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Value, ew
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.ir.graph import Value
 
 
 def _bits(g: AtenBuilder, count: int) -> Value:

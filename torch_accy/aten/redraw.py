@@ -9,9 +9,8 @@ from torch import Tensor
 
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import rule
-from torch_accy.ir import elementwise as ew
+from torch_accy.ir import Value, ew
 from torch_accy.ir.evaluate import philox
-from torch_accy.ir.graph import Value
 
 # Masks count their draws down from here, and the builder counts its own up from 0.
 _LAST_DRAW = 2**31 - 1

@@ -8,11 +8,8 @@ import torch
 
 from torch_accy.aten.builder import AtenBuilder, Dims, axes_of, count, kept_shape
 from torch_accy.aten.registry import aten, prims, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Value, ew, ops
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.ir.graph import Value
 
 Extreme = Literal["max", "min"]
 

@@ -11,9 +11,7 @@ from torch_accy.aten.builder import AtenBuilder, resized
 from torch_accy.aten.pooling import combine_windows
 from torch_accy.aten.registry import Decline, aten, rule
 from torch_accy.aten.scatter import put_at
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size
+from torch_accy.ir import Size, Value, ew
 
 # ATen's numbers for the modes of interpolation and of padding.
 _LINEAR, _NEAREST, _CUBIC = range(3)

@@ -9,13 +9,10 @@ from torch_accy.aten.builder import AtenBuilder, resized
 from torch_accy.aten.indexing import advanced_indices, from_the_end, rows_at
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
 from torch_accy.aten.segments import sum_by_index
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Arg
+from torch_accy.ir import Arg, Size, Type, Value, ew, ops
 from torch_accy.ir.dtypes import NARROW_FLOATS
-from torch_accy.ir.graph import Type, Value
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, hint, product
+from torch_accy.ir.sizes import hint, product
 
 _KINDS = {"add": "sum", "sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 _KINDS |= {"prod": "prod", "multiply": "prod"}

@@ -5,11 +5,8 @@ import torch
 from torch_accy.aten.builder import AtenBuilder, common_dtype
 from torch_accy.aten.reductions import comparable
 from torch_accy.aten.registry import aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Arg
-from torch_accy.ir.graph import Type, Value
-from torch_accy.ir.sizes import Size, dense_strides
+from torch_accy.ir import Arg, Size, Type, Value, ew, ops
+from torch_accy.ir.sizes import dense_strides
 
 _BITS_IN_A_COUNT = 32  # for a symbolic one; that many indices would fill a card
 

@@ -10,8 +10,7 @@ import torch
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.pointwise import pointwise
 from torch_accy.aten.registry import Decline, aten, rule
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Value, ew
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4...
 _SHIFT = 10  # from here on, that many terms of polygamma's series give all of a float64's digits

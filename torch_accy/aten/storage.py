@@ -9,10 +9,8 @@ from dataclasses import dataclass
 
 from torch_accy.aten.host import same
 from torch_accy.errors import Origin
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Type, Value
-from torch_accy.ir.sizes import Shape, Size, dense_strides, normal
+from torch_accy.ir import Builder, Shape, Size, Type, Value, ops
+from torch_accy.ir.sizes import dense_strides, normal
 
 
 @dataclass(eq=False)

@@ -14,9 +14,8 @@ from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.host import HostScalars, Read
 from torch_accy.aten.registry import Decline, aten
 from torch_accy.aten.storage import Buffer, Storage, Tracked
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Type, Value
-from torch_accy.ir.sizes import Size, at_most, dense_strides, normal
+from torch_accy.ir import Size, Type, Value, ops
+from torch_accy.ir.sizes import at_most, dense_strides, normal
 
 # The importer handles these itself, as a rule sees values and not storage.
 OPS = (aten.as_strided.default, aten.as_strided_scatter.default)

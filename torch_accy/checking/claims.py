@@ -8,8 +8,7 @@ import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Node, Value
+from torch_accy.ir import Node, Value, ops
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep, Plan
 

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_accy.ir import ops
+from torch_accy.ir import Graph, Node, ops
 from torch_accy.ir.elementwise import Elementwise
 from torch_accy.ir.evaluate import Evaluation
-from torch_accy.ir.graph import Graph, Node
 from torch_accy.passes.match import unrounded
 
 _MOST_RUNS = 48  # only a result that is about to be called wrong takes them all

@@ -7,8 +7,7 @@ import sympy
 import torch
 
 from torch_accy.errors import Origin
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import elementwise as ew, ops
 from torch_accy.ir.graph import Node, Op, Type, Value
 from torch_accy.ir.scalars import representable
 from torch_accy.ir.sizes import Shape, Size, normal

@@ -7,10 +7,8 @@ from typing import TypeAlias
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import Op, ew, ops
 from torch_accy.ir.dtypes import INTEGERS, NARROW_FLOATS
-from torch_accy.ir.graph import Op
 from torch_accy.ir.scalars import representable
 from torch_accy.kernel import ir
 from torch_accy.kernel.ir import Function, TileShape, Var

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ew
 from torch_accy.ir.dtypes import FLOATS, short_name
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, joint_shape, named

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torch_accy.errors import Origin
-from torch_accy.ir.graph import Op
+from torch_accy.ir import Op
 from torch_accy.ir.ops import Unique
 
 TileShape = tuple[int, ...]  # () is a scalar

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_accy.ir.graph import Op
-from torch_accy.ir.sizes import Size
+from torch_accy.ir import Op, Size
 from torch_accy.lowering.index import Axis, Index
 
 

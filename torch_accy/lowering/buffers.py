@@ -6,7 +6,7 @@ A kernel writes over a dying buffer where its load and its store have the very s
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torch_accy.ir.sizes import Hints
+from torch_accy.ir import Hints
 from torch_accy.lowering.body import Load, Output, Result
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import CallStep, KernelStep, Lifetime, Step

@@ -7,8 +7,7 @@ from functools import cached_property
 import sympy
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.lowering import template

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from torch_accy.ir import ops
-from torch_accy.ir.sizes import Size, product
+from torch_accy.ir import Size, ops
+from torch_accy.ir.sizes import product
 from torch_accy.lowering.groups import Group
 from torch_accy.lowering.index import Axis, Index, unflatten
 from torch_accy.lowering.roots import Segments

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Node, Value
+from torch_accy.ir import Node, Value, ops
 from torch_accy.lowering.cost import Estimate, estimate
 from torch_accy.lowering.dependencies import Footprint, Order, Unit
 from torch_accy.lowering.groups import Group, seed

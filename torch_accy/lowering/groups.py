@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from torch_accy.ir.sizes import Hints, Size, hint, quotient
+from torch_accy.ir import Hints, Size
+from torch_accy.ir.sizes import hint, quotient
 from torch_accy.lowering.body import Load
 from torch_accy.lowering.index import Axis, Index, Point, Quotient, axes_of
 from torch_accy.lowering.inlining import instruction_cost

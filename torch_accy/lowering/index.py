@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from torch_accy.ir.sizes import Shape, Size, at_most, dense_strides, normal, product, quotient
+from torch_accy.ir import Shape, Size
+from torch_accy.ir.sizes import at_most, dense_strides, normal, product, quotient
 
 
 class Axis(NamedTuple):

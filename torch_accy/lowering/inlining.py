@@ -8,9 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Node, Op, Value
+from torch_accy.ir import Graph, Node, Op, Value, ew, ops
 from torch_accy.ir.sizes import hint
 from torch_accy.passes.scores import companions_of, scores_in, takes_tiles
 from torch_accy.target import LAUNCH_SECONDS, Target

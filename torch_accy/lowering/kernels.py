@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Node
-from torch_accy.ir.sizes import Hints, hint
+from torch_accy.ir import Hints, Node, ops
+from torch_accy.ir.sizes import hint
 from torch_accy.lowering.body import Load
 from torch_accy.lowering.cost import distinct_bytes
 from torch_accy.lowering.domain import arrange

@@ -1,8 +1,7 @@
 """The order in which each value's elements lie, or would if its producer wrote them as it reads."""
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Value
-from torch_accy.ir.sizes import Shape, dense_strides, hint
+from torch_accy.ir import Graph, Shape, Value, ops
+from torch_accy.ir.sizes import dense_strides, hint
 from torch_accy.lowering.movement import matching_runs
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from torch_accy.ir import ops
-from torch_accy.ir.sizes import Size, dense_strides, normal, product, quotient
+from torch_accy.ir import Size, ops
+from torch_accy.ir.sizes import dense_strides, normal, product, quotient
 from torch_accy.lowering import roots
 from torch_accy.lowering.groups import Access, Group, Substitution
 from torch_accy.lowering.index import Axis, Index, axes_of

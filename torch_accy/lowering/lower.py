@@ -5,8 +5,7 @@ from dataclasses import replace
 import sympy
 
 from torch_accy.errors import InvalidArtifact
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Graph, Node, Value, ops
 from torch_accy.lowering.batch import Batch
 from torch_accy.lowering.body import Instruction
 from torch_accy.lowering.buffers import plan_buffers

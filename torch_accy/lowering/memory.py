@@ -8,8 +8,8 @@ from typing import Literal
 
 import torch
 
-from torch_accy.ir.graph import Type
-from torch_accy.ir.sizes import Hints, Shape, Size, hint, normal, product
+from torch_accy.ir import Hints, Shape, Size, Type
+from torch_accy.ir.sizes import hint, normal, product
 from torch_accy.lowering.index import Index, Point, weighted_sum
 
 Source = Literal["input", "constant", "call", "kernel"]

@@ -3,9 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Node
-from torch_accy.ir.sizes import Shape, Size, dense_strides, normal, product, quotient
+from torch_accy.ir import Node, Shape, Size, ops
+from torch_accy.ir.sizes import dense_strides, normal, product, quotient
 from torch_accy.lowering.index import ZERO, Point, flatten, unflatten
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import sympy
 
 from torch_accy.errors import Origin
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Graph, Node, Value, ops
 from torch_accy.lowering.batch import Batch
 from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.memory import Buffer, Place

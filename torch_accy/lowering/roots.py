@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 from torch_accy.errors import Origin
-from torch_accy.ir import ops
+from torch_accy.ir import Node, Shape, Size, Value, ops
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.ir.graph import Node, Value
-from torch_accy.ir.sizes import Shape, Size
 from torch_accy.lowering.body import Output, depth_axis
 from torch_accy.lowering.index import Axis, Index, Point, axes_of
 from torch_accy.lowering.memory import Place

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch_accy.ir.sizes import Size, ceil_div
+from torch_accy.ir import Size
+from torch_accy.ir.sizes import ceil_div
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.index import Axis
 from torch_accy.target import Target

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch_accy.ir.sizes import Hints
+from torch_accy.ir import Hints
 from torch_accy.lowering.batch import Batch, Entry, as_entry
 from torch_accy.lowering.bundle import Bundle
 from torch_accy.lowering.dependencies import Footprint, Order, Unit

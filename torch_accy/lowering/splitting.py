@@ -5,12 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Graph, Node, Type, Value
+from torch_accy.ir import Builder, Graph, Node, Size, Type, Value, ew, ops
 from torch_accy.ir.scalars import identity
-from torch_accy.ir.sizes import Size, ceil_div, hint, normal, product
+from torch_accy.ir.sizes import ceil_div, hint, normal, product
 from torch_accy.lowering.layouts import Layouts
 from torch_accy.lowering.schedule import GRAIN, power_of_two, resident_threads
 from torch_accy.passes.rewrite import rewrite

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Node, Type, Value
-from torch_accy.ir.sizes import Shape, at_most, normal, symbols_of
+from torch_accy.ir import Graph, Node, Shape, Type, Value, ops
+from torch_accy.ir.sizes import at_most, normal, symbols_of
 from torch_accy.lowering import roots
 from torch_accy.lowering.inlining import choose_roots, has_many_pieces
 from torch_accy.lowering.layouts import Layouts

@@ -11,9 +11,8 @@ import sympy
 import torch
 
 from torch_accy.errors import Origin
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Op
-from torch_accy.ir.sizes import Size, evaluate, quotient, unknowns
+from torch_accy.ir import Op, Size, ops
+from torch_accy.ir.sizes import evaluate, quotient, unknowns
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.kernel.features import check_features

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch_accy.ir.sizes import Size, ceil_div
+from torch_accy.ir import Size
+from torch_accy.ir.sizes import ceil_div
 from torch_accy.lowering.domain import Domain, Products
 from torch_accy.lowering.schedule import Schedule, power_of_two
 from torch_accy.target import Target

@@ -5,11 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Node, Op, Value
+from torch_accy.ir import Node, Op, Size, Value, ew, ops
 from torch_accy.ir.scalars import representable
-from torch_accy.ir.sizes import Size, at_most, normal
+from torch_accy.ir.sizes import at_most, normal
 from torch_accy.lowering.body import (
     Below,
     Body,

@@ -1,7 +1,7 @@
 """Checks a plan for what the interpreter, which runs one thread at a time, could never show."""
 
 from torch_accy.errors import InvalidArtifact
-from torch_accy.ir.graph import Value
+from torch_accy.ir import Value
 from torch_accy.lowering.body import Load
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import KernelStep, Plan, Step

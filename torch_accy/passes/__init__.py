@@ -1,6 +1,6 @@
 """Passes from graph to graph. Each takes time linear in the graph's size."""
 
-from torch_accy.ir.graph import Graph
+from torch_accy.ir import Graph
 from torch_accy.passes.fold import fold
 from torch_accy.passes.rewrite import rewrite
 from torch_accy.passes.statistics import pair_statistics

@@ -5,11 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
+from torch_accy.ir import Builder, Graph, Node, Type, Value, ew, ops
 from torch_accy.ir.dtypes import rounds_beyond
-from torch_accy.ir.graph import Graph, Node, Type, Value
 from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, statistic
 from torch_accy.passes.rewrite import rewrite
 from torch_accy.passes.scores import scores_in

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
+from torch_accy.ir import Builder, Node, Op, Value, ew, ops
 from torch_accy.ir.dtypes import FLOATS, NARROW_FLOATS
-from torch_accy.ir.graph import Node, Op, Value
 from torch_accy.passes.match import before_spreading, long_dims, number, only_moves_unit_dims
 
 # The right operands, as they are spelled, that give back the left one and that give themselves.

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch_accy.ir import ops
+from torch_accy.ir import Node, Op, Value, ops
 from torch_accy.ir.dtypes import NARROW_FLOATS
-from torch_accy.ir.graph import Node, Op, Value
 
 _SOFT = ops.Convert(soft=True)
 

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Builder, Graph, Node, Value, ops
 from torch_accy.ir.sizes import symbols_of
 from torch_accy.ir.symbols import symbols_in
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Builder, Graph, Node, Value, ops
 from torch_accy.passes.rewrite import rewrite
 
 

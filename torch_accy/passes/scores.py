@@ -1,8 +1,6 @@
 """Follows the result of an inline dot through the ops that a tile of it can pass."""
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Graph, Node, Value, ew, ops
 from torch_accy.ir.sizes import product
 
 Sides = tuple[int, ...]  # the axes that were the dot's rows and columns, but for any of size 1

@@ -6,10 +6,7 @@ Such a pair can be computed in one pass over a row that does not fit in register
 from collections.abc import Sequence
 from typing import Literal
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.builder import Builder
-from torch_accy.ir.graph import Graph, Node, Value
+from torch_accy.ir import Builder, Graph, Node, Value, ew, ops
 from torch_accy.ir.sizes import product
 from torch_accy.passes.match import before_spreading, long_dims, number, operands_of, statistic
 from torch_accy.passes.rewrite import rewrite

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch_accy import torch_private, variants
 from torch_accy.aten.calls import REGIONS
 from torch_accy.failures import Stages
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Hints, hint
+from torch_accy.ir import Hints, Value, ops
+from torch_accy.ir.sizes import hint
 from torch_accy.ir.symbols import bindings
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.plan import CallStep, KernelStep, Plan

@@ -2,8 +2,8 @@
 
 from math import prod
 
-from torch_accy.ir import ops
-from torch_accy.ir.sizes import Hints, hint
+from torch_accy.ir import Hints, ops
+from torch_accy.ir.sizes import hint
 from torch_accy.lowering.domain import Domain
 from torch_accy.lowering.plan import CallStep
 from torch_accy.target import LAUNCH_SECONDS, Target

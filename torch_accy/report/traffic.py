@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torch_accy.ir.sizes import Hints, Shape, ceil_div, hint
+from torch_accy.ir import Hints, Shape
+from torch_accy.ir.sizes import ceil_div, hint
 from torch_accy.ir.symbols import leaves
 from torch_accy.lowering.body import Load, Output
 from torch_accy.lowering.index import Axis

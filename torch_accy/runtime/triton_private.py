@@ -15,8 +15,12 @@ from triton.compiler import ASTSource, make_backend
 from triton.language.core import is_builtin
 from triton.language.semantic import TritonSemantic
 from triton.language.standard import _sum_combine as sum_combine
-from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, TensorHandle
-from triton.runtime.interpreter import _get_np_dtype as numpy_dtype
+from triton.runtime.interpreter import (
+    InterpreterBuilder,
+    InterpreterOptions,
+    TensorHandle,
+    _get_np_dtype as numpy_dtype,
+)
 from triton.runtime.jit import KernelInterface
 
 from torch_accy.artifact import Parameter

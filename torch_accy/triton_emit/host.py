@@ -6,9 +6,8 @@ from typing import Any
 
 import sympy
 
-from torch_accy.ir import ops
-from torch_accy.ir.graph import Value
-from torch_accy.ir.sizes import Size, hint, symbols_of
+from torch_accy.ir import Size, Value, ops
+from torch_accy.ir.sizes import hint, symbols_of
 from torch_accy.ir.symbols import bindings, python_source
 from torch_accy.lowering.memory import Buffer
 from torch_accy.lowering.plan import AnyTemplate, CallStep, KernelStep, Lifetime, Plan

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch_accy.artifact import KernelSource, Parameter
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.kernel import ir
 from torch_accy.kernel.ir import Var
 from torch_accy.kernel.linking import reached_helpers

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from torch_accy.ir import elementwise as ew
+from torch_accy.ir import ew
 from torch_accy.kernel import helpers
 from torch_accy.kernel.builder import named, number_in
 from torch_accy.kernel.helpers import QUICK_EXP

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir.graph import Op
-from torch_accy.ir.sizes import Size, ceil_div, quotient, terms_or_factors
+from torch_accy.ir import Op, Size, ew
+from torch_accy.ir.sizes import ceil_div, quotient, terms_or_factors
 from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named, number_in
 from torch_accy.kernel.ir import TileShape, Var

@@ -7,8 +7,7 @@ once for each stage.
 
 from collections.abc import Mapping, Sequence
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.ir.scalars import identity
 from torch_accy.kernel import helpers
 from torch_accy.kernel.builder import named

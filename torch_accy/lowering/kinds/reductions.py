@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.ir.scalars import identity
 from torch_accy.kernel import helpers, ir
 from torch_accy.kernel.builder import KernelBuilder, joint_shape, named

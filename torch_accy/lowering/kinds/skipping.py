@@ -11,8 +11,7 @@ from dataclasses import replace
 
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.kernel.builder import named
 from torch_accy.lowering.body import Below, Body, Check, Instruction
 from torch_accy.lowering.index import Axis, Index

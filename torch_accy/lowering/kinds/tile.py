@@ -8,9 +8,8 @@ from dataclasses import replace
 import sympy
 import torch
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
-from torch_accy.ir.sizes import Size, at_most
+from torch_accy.ir import Size, ew, ops
+from torch_accy.ir.sizes import at_most
 from torch_accy.kernel import helpers, ir
 from torch_accy.kernel.builder import named
 from torch_accy.kernel.ir import Var

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from torch_accy.ir import elementwise as ew
-from torch_accy.ir import ops
+from torch_accy.ir import ew, ops
 from torch_accy.kernel.builder import named, number_in
 from torch_accy.kernel.ir import Var
 from torch_accy.lowering.body import Load, Output
