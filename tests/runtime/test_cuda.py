@@ -133,17 +133,16 @@ def test_zero_blocks_build_and_launch_nothing(driver):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "sizes", "count", "message"),
+    ("blocks", "sizes", "message"),
     [
-        (1, (2**31, 0), 0, "narrow = 2147483648 does not fit i32"),
-        (1, (0, 2**63), 0, "wide = .* does not fit i64"),
-        (1, (0, 0), 2**32 + 5, "count = .* does not fit i32"),
-        (2**32 + 1, (0, 0), 0, "a grid cannot have"),
+        (1, (2**31, 0), "narrow = 2147483648 does not fit i32"),
+        (1, (0, 2**63), "wide = .* does not fit i64"),
+        (2**32 + 1, (0, 0), "a grid cannot have"),
     ],
 )
 @on_standin
-def test_no_integer_wraps(driver, blocks, sizes, count, message):
+def test_no_integer_wraps(driver, blocks, sizes, message):
     x = torch.zeros(1)
     with pytest.raises(InvalidArtifact, match=message):
-        program(always(EVERY_TYPE, blocks))((x, x), sizes, (0.0, 0.0, count))
+        program(always(EVERY_TYPE, blocks))((x, x), sizes, (0.0, 0.0, 0))
     assert driver.launches == []

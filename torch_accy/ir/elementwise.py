@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch_accy.ir.dtypes import BOOL, COMPUTED, FLOATS, INTEGERS, NUMBERS
 from torch_accy.ir.graph import Op
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
     name: str
     arity: int = field(compare=False)

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
+from typing_extensions import dataclass_transform
 
 from torch_accy.errors import Origin
 from torch_accy.ir.sizes import Hints, Shape, Size, product
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
-    """What a node does, with its attributes. Equal ops on equal operands give equal results."""
+    """What a node does, as a frozen dataclass. Equal ops on equal operands give equal results."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, eq=not getattr(cls, "is_unique", False))
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,8 @@ class Type:
     strides: Shape | None = None  # only at the boundary, where a value is known to be in memory
 
 
-@dataclass(eq=False, repr=False)
-class Value:
-    type: Type | None  # None for what only calls can use: a token, a tensor on another device
-    node: Node
-    name: str = ""  # the user's name for it, where there is one; any text
+class Typed:
+    type: Type | None
 
     @property
     def tensor(self) -> Type:
@@ -40,6 +44,13 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Value(Typed):
+    type: Type | None  # None for what only calls can use: a token, a tensor on another device
+    node: Node
+    name: str = ""  # the user's name for it, where there is one; any text
 
     @property
     def shape(self) -> Shape:

@@ -16,7 +16,6 @@ from torch_accy.ir.sizes import Shape, Size
 # Values from nothing
 
 
-@dataclass(frozen=True)
 class Constant(Op):
     """One value, repeated: a number that the dtype holds exactly, or a host expression."""
 
@@ -27,14 +26,12 @@ class Constant(Op):
         object.__setattr__(self, "spelling", repr(self.value))
 
 
-@dataclass(frozen=True)
 class Iota(Op):
     """Each element's index along `dim`, as int64."""
 
     dim: int
 
 
-@dataclass(frozen=True)
 class Random(Op):
     """(seed: int64[]) -> 32 random bits for each element, as int32.
 
@@ -52,7 +49,6 @@ class Select(Op):
     """(condition, if_true, if_false), of any stored dtype."""
 
 
-@dataclass(frozen=True)
 class Convert(Op):
     """Converts as `Tensor.to` does.
 
@@ -70,7 +66,6 @@ class Bitcast(Op):
 # Movement: each is a map from the result's index to an operand's
 
 
-@dataclass(frozen=True)
 class Broadcast(Op):
     """Operand dimension `i` becomes dimension `dims[i]`. Unless its size is 1, it is kept."""
 
@@ -81,14 +76,12 @@ class Reshape(Op):
     """The same elements in row-major order."""
 
 
-@dataclass(frozen=True)
 class Transpose(Op):
     """Result dimension `i` is operand dimension `order[i]`."""
 
     order: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Slice(Op):
     """`result[i] = operand[starts + i * steps]`, which is always within the operand."""
 
@@ -96,19 +89,16 @@ class Slice(Op):
     steps: Shape
 
 
-@dataclass(frozen=True)
 class Reverse(Op):
     dims: tuple[int, ...]
 
 
-@dataclass(frozen=True)
 class Pad(Op):
     """(operand, fill): `operand[i - low]` where that exists, else `fill[i]`. Negative crops."""
 
     low: Shape
 
 
-@dataclass(frozen=True)
 class Concatenate(Op):
     dim: int
 
@@ -127,7 +117,6 @@ class Gather(Op):
 Combine = Literal["sum", "prod", "max", "min"]  # on bool, max is "any" and min is "all"
 
 
-@dataclass(frozen=True)
 class Scatter(Op):
     """(base, updates, mask, *indices): `base`, with each update where `mask` holds put in.
 
@@ -138,7 +127,6 @@ class Scatter(Op):
     combine: Literal["sum", "max", "min"] | None
 
 
-@dataclass(frozen=True)
 class Reduce(Op):
     """Removes `axes`. Max and min keep NaN. Beyond `Combine`, with two results each:
 
@@ -164,7 +152,6 @@ class SegmentSum(Op):
     """
 
 
-@dataclass(frozen=True)
 class Scan(Op):
     """The running result along `axis`, each element included in its own."""
 
@@ -175,7 +162,6 @@ class Scan(Op):
 # Matrix products. Each operand is a batch of matrices, and both have one dtype.
 
 
-@dataclass(frozen=True)
 class Dot(Op):
     """(a, b) -> `a @ b` in float32. Each kernel that uses an `inline` one computes it again."""
 
@@ -187,7 +173,6 @@ class Contract(Op):
     """(weights, values) -> `weights @ values`, where the weights come from an inline dot."""
 
 
-@dataclass(frozen=True)
 class Attend(Op):
     """(scores, scale, values) -> `(softmax(scores) * scale) @ values`, each row's max and sum.
 
@@ -201,26 +186,22 @@ class Attend(Op):
 # The boundary: values that are in memory, with strides
 
 
-@dataclass(frozen=True, eq=False)
 class Unique(Op):
     """An op that equals no other, so that it is never merged."""
 
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
+    is_unique = True
 
 
 class Input(Unique):
     pass
 
 
-@dataclass(frozen=True, eq=False)
 class Captured(Unique):
     """A tensor or other object that the graph holds on to."""
 
     value: object = field(repr=False)
 
 
-@dataclass(frozen=True)
 class Store(Op):
     """(x) -> a new buffer that holds x, with the result's strides, which do not overlap.
 
@@ -231,7 +212,6 @@ class Store(Op):
     identity: int | None = None
 
 
-@dataclass(frozen=True)
 class View(Op):
     """(base in memory) -> the result's shape and strides, `offset` elements after base's first."""
 
@@ -249,7 +229,6 @@ class Operand:
     number: int
 
 
-@dataclass(frozen=True, eq=False)
 class Call(Unique):
     """Runs `target(*args, **kwargs)` on the host, on operands that are in memory.
 

@@ -30,7 +30,6 @@ class Var:
     name: str = ""  # what a reader would call it; any text
 
 
-@dataclass(frozen=True, eq=False)
 class Argument(Unique):
     """A parameter of a function, or of a loop's body."""
 
@@ -42,7 +41,6 @@ class BlockId(Op):
     pass
 
 
-@dataclass(frozen=True)
 class Lanes(Op):
     """0, 1, 2, ... along `dim`, the only dimension of the result that is not 1."""
 
@@ -50,14 +48,12 @@ class Lanes(Op):
     count: int
 
 
-@dataclass(frozen=True)
 class Expand(Op):
     """(x) -> x, broadcast to `shape`."""
 
     shape: TileShape
 
 
-@dataclass(frozen=True)
 class Multiple(Op):
     """(x) -> x, which is a multiple of `of` for a reason that Triton cannot see."""
 
@@ -68,7 +64,6 @@ class Pointer(Op):
     """(address) -> a pointer to the result's dtype."""
 
 
-@dataclass(frozen=True)
 class Load(Op):
     """(pointer, offset, mask?) -> the elements. Where the mask is false: zero, or anything."""
 
@@ -79,14 +74,12 @@ class Transpose(Op):
     pass
 
 
-@dataclass(frozen=True)
 class Dot(Op):
     """(a, b, total?) -> `a @ b + total`, in float32."""
 
     tf32: bool
 
 
-@dataclass(frozen=True)
 class Fold(Op):
     """(x) -> x combined along `dim`, which stays with length 1 unless it is the only one."""
 
@@ -102,12 +95,10 @@ class Philox(Op):
     """(seed, four counters) -> four words, which `Word` takes apart."""
 
 
-@dataclass(frozen=True)
 class Word(Op):
     number: int
 
 
-@dataclass(frozen=True)
 class Invoke(Op):
     helper: str
 
@@ -120,14 +111,12 @@ class Effect(Unique):
     """An op that stays where it is put, even if nothing uses it."""
 
 
-@dataclass(frozen=True, eq=False)
 class Store(Effect):
     """(pointer, offset, value, mask?). With `combine`, an atomic."""
 
     combine: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Assert(Effect):
     """(condition)"""
 
@@ -138,7 +127,6 @@ class Barrier(Effect):
     pass
 
 
-@dataclass(frozen=True, eq=False)
 class Region(Effect):
     body: list[Var] = field(default_factory=list)
 
@@ -147,7 +135,6 @@ class Branch(Region):
     """(condition): runs its body if the scalar condition holds."""
 
 
-@dataclass(frozen=True, eq=False)
 class Loop(Region):
     """(start, stop, step, *initial). `parameters` are the counter and the carried values."""
 

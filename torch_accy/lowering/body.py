@@ -19,7 +19,6 @@ from torch_accy.ir import Op, Size
 from torch_accy.lowering.index import Axis, Index
 
 
-@dataclass(frozen=True)
 class Load(Op):
     """(guard?) -> the element at `offset` of the kernel's tensor number `slot`."""
 
@@ -27,14 +26,12 @@ class Load(Op):
     offset: Index
 
 
-@dataclass(frozen=True)
 class Position(Op):
     """() -> `index`, as int64."""
 
     index: Index
 
 
-@dataclass(frozen=True)
 class Below(Op):
     """() -> `index < bound`."""
 
@@ -42,7 +39,6 @@ class Below(Op):
     bound: Size
 
 
-@dataclass(frozen=True)
 class Product(Op):
     """(a, b) -> the sum of `a * b` along `depth`. `sides`: the axes of a's rows, b's columns."""
 
@@ -56,7 +52,6 @@ def depth_axis(size: Size) -> Axis:
     return Axis(size, "depth")
 
 
-@dataclass(frozen=True)
 class Result(Op):
     """(reduction) -> one of its results."""
 

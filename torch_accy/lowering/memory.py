@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-import torch
-
 from torch_accy.ir import Hints, Shape, Size, Type
+from torch_accy.ir.graph import Typed
 from torch_accy.ir.sizes import hint, normal, product
 from torch_accy.lowering.index import Index, Point, weighted_sum
 
@@ -16,7 +15,7 @@ Source = Literal["input", "constant", "call", "kernel"]
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class Buffer(Typed):
     """Memory that one step writes, once.
 
     Writing over old contents makes a new `Buffer` that `replaces` the old one, so that every
@@ -32,15 +31,6 @@ class Buffer:
     constant: object = None  # what a constant holds
     within: Buffer | None = None
     pieces: tuple[Buffer, ...] = ()
-
-    @property
-    def tensor(self) -> Type:
-        assert self.type is not None, "an opaque object has no layout"
-        return self.type
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
 
     @property
     def memory(self) -> Buffer:

@@ -8,18 +8,8 @@ import torch
 from torch_accy.ir import Node, Op, Size, Value, ew, ops
 from torch_accy.ir.scalars import representable
 from torch_accy.ir.sizes import at_most, normal
-from torch_accy.lowering.body import (
-    Below,
-    Body,
-    Check,
-    Effect,
-    Instruction,
-    Load,
-    Position,
-    Product,
-    Result,
-    depth_axis,
-)
+from torch_accy.lowering import body
+from torch_accy.lowering.body import Below, Body, Check, Instruction, Load, Position, Product
 from torch_accy.lowering.index import Axis, Data, Index, Point, axes_of, flatten
 from torch_accy.lowering.memory import Buffer, Place
 from torch_accy.lowering.movement import operand_point
@@ -44,7 +34,7 @@ class Site(NamedTuple):
 class Tracer:
     def __init__(self, places: Mapping[Value, Place]) -> None:
         self.instructions: list[Instruction] = []
-        self.effects: dict[Effect, None] = {}
+        self.effects: dict[body.Effect, None] = {}
         self.products: list[Site] = []
         self.bounds: tuple[int, ...] = ()
         self.slots: dict[Buffer, int] = {}
@@ -135,7 +125,7 @@ class Tracer:
 
     def _product(self, node: Node, point: Point, tf32: bool) -> int:
         (a, b), (batch, row, column) = node.operands, point
-        depth = depth_axis(a.shape[2])
+        depth = body.depth_axis(a.shape[2])
         self.products.append(Site(point, depth, a.dtype, node))
         along = Index.of(depth)
         args = self.value(a, (batch, row, along)), self.value(b, (batch, along, column))
@@ -162,7 +152,7 @@ class Tracer:
         return self.emit(ops.Reduce(kind, ()), args, self.instructions[args[0]].dtype, kept)
 
     def result(self, reduction: int, number: int, dtype: torch.dtype, axes: frozenset[Axis]) -> int:
-        return self.emit(Result(number), (reduction,), dtype, axes)
+        return self.emit(body.Result(number), (reduction,), dtype, axes)
 
     def rounded(self, x: int) -> int:
         """The value as memory would hold it, which no later conversion looks behind."""

@@ -50,19 +50,10 @@ class CudaDevice:
     def _launcher(self, launch: Launch, sizes: Sizes) -> Launcher:
         if launch.blocks == 0:
             return lambda blocks, stream, arguments: None
-        scalars = executor.check_launch(launch, sizes)
+        executor.check_launch(launch, sizes)
         with TRITON_LOCK:
             launcher = _load(launch.source, self.index)
-        if launch.table:
-            launcher = _with_table(launcher, launch.table, self)
-        if not any(p.type == "i32" or p.multiple_of > 1 for p in scalars):
-            return launcher
-
-        def checked(blocks: int, stream: int, arguments: tuple[Any, ...]) -> None:
-            executor.check_numbers(launch.source, scalars, arguments[-len(scalars) :])
-            launcher(blocks, stream, arguments)
-
-        return checked
+        return _with_table(launcher, launch.table, self) if launch.table else launcher
 
     def bind(self, host: Host) -> Callable[[list[Any]], Any]:
         # A new thread, such as autograd's, has no context. Switching to a device other than 0 gives

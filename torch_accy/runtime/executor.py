@@ -1,6 +1,6 @@
 """What a host function needs from whatever runs its kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -46,33 +46,22 @@ class Executor(Protocol):
         """A function that calls `host` on this executor's device and its current stream."""
 
 
-def check_launch(launch: Launch, sizes: Sizes) -> tuple[Parameter, ...]:
-    """Checks all that a choice fixes. Returns the parameters that are left: the scalars."""
+def check_launch(launch: Launch, sizes: Sizes) -> None:
+    """Triton's launcher wraps an integer that is too wide, and takes `multiple_of` on trust.
+
+    A choice fixes all that can go wrong so, since a scalar has 64 bits and promises nothing.
+    """
     source = launch.source
     if not 0 <= launch.blocks < 2**31:
         raise InvalidArtifact(f"{source.name}: a grid cannot have {launch.blocks} blocks")
-    numbers = tuple(p for p in source.parameters if not p.type.startswith("*"))
-    check_numbers(source, numbers[: len(sizes)], sizes)
-    return numbers[len(sizes) :]
-
-
-def check_numbers(
-    source: KernelSource, parameters: Iterable[Parameter], values: Iterable[int | float]
-) -> None:
-    """Triton's launcher wraps an integer that is too wide, and takes `multiple_of` on trust."""
-    for parameter, value in zip(parameters, values, strict=True):
-        if parameter.type not in _INTEGERS:
-            continue
-        if int(value) not in _INTEGERS[parameter.type]:
-            raise InvalidArtifact(
-                f"{source.name}: {parameter.name} = {value} does not fit {parameter.type}"
-            )
-        check_multiple(source, parameter, int(value))
+    numbers = (p for p in source.parameters if not p.type.startswith("*"))
+    for p, size in zip(numbers, sizes, strict=False):
+        if size not in _INTEGERS[p.type]:
+            raise InvalidArtifact(f"{source.name}: {p.name} = {size} does not fit {p.type}")
+        check_multiple(source, p, size)
 
 
 def check_multiple(source: KernelSource, parameter: Parameter, value: int) -> None:
     if value % parameter.multiple_of:
-        raise InvalidArtifact(
-            f"{source.name}: {parameter.name} = {value} "
-            f"is not a multiple of {parameter.multiple_of}"
-        )
+        fault = f"{parameter.name} = {value} is not a multiple of {parameter.multiple_of}"
+        raise InvalidArtifact(f"{source.name}: {fault}")

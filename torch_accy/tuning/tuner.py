@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -73,7 +73,7 @@ class Tuner:
                 log.info("%s: a schedule is not tried: %s", problem.key, failure)
                 return False
 
-        scratch = _Scratch(tensors, self._written(tensors))
+        scratch = _Scratch(tensors, list(self._written(tensors)))
 
         def result_and_time(choose: Chooser) -> tuple[list[Tensor], Callable[[], float]]:
             kernel = self.executor.kernel(lambda *call: self.executor.settle(choose(*call)))
@@ -100,13 +100,11 @@ class Tuner:
         times = {"microseconds": seconds[best], "default_microseconds": default}
         self.tables.record(problem.key, best, **{k: round(1e6 * t, 2) for k, t in times.items()})
 
-    def _written(self, tensors: Tensors) -> list[Tensor]:
+    def _written(self, tensors: Tensors) -> Iterator[Tensor]:
         """The pieces of a bundle or a batch take their tensors one after another."""
-        written, first = [], 0
         for piece in self.template.pieces:
-            written += (tensors[first + output.slot] for output in piece.body.outputs)
-            first += len(piece.dtypes)
-        return written
+            yield from (tensors[output.slot] for output in piece.body.outputs)
+            tensors = tensors[len(piece.dtypes) :]
 
 
 class _Scratch:

@@ -13,16 +13,7 @@ from torch_accy.ir.sizes import at_most
 from torch_accy.kernel import helpers, ir
 from torch_accy.kernel.builder import named
 from torch_accy.kernel.ir import Var
-from torch_accy.lowering.body import (
-    Below,
-    Check,
-    Effect,
-    Instruction,
-    Load,
-    Position,
-    Product,
-    Result,
-)
+from torch_accy.lowering.body import Below, Check, Effect, Load, Position, Product, Result
 from torch_accy.lowering.index import Atom, Axis, Data, Index, Quotient, Remainder
 from torch_accy.lowering.kinds.frame import Frame, Span
 
@@ -49,7 +40,7 @@ class Tile:
         numbers, body = list(numbers), self.frame.body
         for number in body.reached(numbers, until=(Result, Product)):
             if number not in self._values:
-                self._values[number] = self._build(number, body[number])
+                self._values[number] = self._build(number)
         return [self._values[number] for number in numbers]
 
     def perform(self, effects: Sequence[Effect]) -> None:
@@ -110,9 +101,9 @@ class Tile:
         mask = self.frame.b.all_of(*masks, None if guard is None else self._values[guard])
         return mask and named(mask, "mask")
 
-    def _build(self, number: int, instruction: Instruction) -> Var:
+    def _build(self, number: int) -> Var:
         frame, b = self.frame, self.frame.b
-        op, numbers, dtype, axes = instruction
+        op, numbers, dtype, axes = frame.body[number]
         if isinstance(op, Result):
             return self.results[numbers[0]][op.number]
         if isinstance(op, Product):

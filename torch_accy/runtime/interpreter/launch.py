@@ -34,7 +34,7 @@ class Interpreter:
             aligned = all(tensor.data_ptr() % executor.ALIGNMENT == 0 for tensor in tensors)
             launch = remembered(aligned, sizes)
             if launch.blocks != 0:
-                executor.check_numbers(launch.source, executor.check_launch(launch, sizes), scalars)
+                executor.check_launch(launch, sizes)
                 run_launch(launch, tensors, sizes + scalars, range(launch.blocks))
 
         return run
