@@ -75,7 +75,8 @@ def _modules_of(model: object) -> list[nn.Module]:
 
 def _by_cache(calls: Mapping[Cache, Callable[..., Any]]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch_private.allowing_graphs(_GRAPHS_OF_TRANSFORMERS):
+        # Attention sets and resets a global, so checkpointed layers would otherwise run eagerly.
+        with torch_private.tracing_further(_GRAPHS_OF_TRANSFORMERS):
             return calls[_cache_among([*args, *kwargs.values()])](*args, **kwargs)
 
     # With a static cache on a GPU, `generate` compiles the model with Inductor. That stops here.
@@ -86,7 +87,7 @@ def _cache_among(arguments: Iterable[Any]) -> Cache:
     cache = next((x for x in arguments if hasattr(x, "is_compileable")), None)
     if cache is None:
         return "none"
-    layers = getattr(cache, "self_attention_cache", cache).layers
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
     allocated = [layer.is_initialized for layer in layers if hasattr(layer, "is_initialized")]
     if not (cache.is_compileable and allocated):
         return "growing"

@@ -235,9 +235,13 @@ def route_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
     module._compiled_call_impl = call
 
 
-def allowing_graphs(count: int) -> Any:
-    """Within it, Dynamo makes at least so many graphs of a function before it gives up."""
-    return dynamo_config.patch(recompile_limit=max(count, dynamo_config.recompile_limit))
+def tracing_further(graphs: int) -> Any:
+    """Within it, Dynamo makes at least so many graphs of a function before it gives up, and traces
+    a checkpointed region that changes Python objects. Backward does not change them again."""
+    limit = max(graphs, dynamo_config.recompile_limit)
+    return dynamo_config.patch(
+        recompile_limit=limit, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
 
 
 def compiler_failure(error: BaseException) -> BaseException | None:

@@ -187,6 +187,18 @@ def test_timm_with_an_average_of_its_weights():
     compare(script)
 
 
+def test_the_checkpointed_layers_of_transformers_are_compiled():
+    def script(compile):
+        model = compile(FAMILIES["Llama"].build(num_hidden_layers=2)).train()
+        model.gradient_checkpointing_enable()
+        model(**text(), use_cache=False).loss.backward()
+        return gradients(model)
+
+    ours = compare(script)
+    assert ours.graphs == 1
+    assert any("scaled_dot_product" in call for call in ours.calls("library"))
+
+
 @sweep
 def test_lora():
     import peft
