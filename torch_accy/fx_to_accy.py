@@ -64,6 +64,8 @@ class _Importer:
                 self.g.origin = origin_of(node, self.g.origin)
                 self._afford(node)
                 self.env[node] = self._apply(node)
+                if node in self.wrappers.mutated:
+                    self.storage.set_apart(self.env[node].buffer)
         for buffer, written in self.written.items():  # an output that is such an input is new too
             buffer.memory = written
         outputs = [
@@ -247,8 +249,7 @@ class _Importer:
                 return self.storage.alias(x, type_, offset, source.buffer)
         if calls.is_view(node.target) or calls.UNINITIALISED.fullmatch(op_name(node.target)):
             memory = self._call(node, "host").value  # dropped again if only kernels read it
-        escapes = node in self.escaping or node in self.wrappers.mutated
-        return self.storage.allocate(x, type_, offset, escapes=escapes, memory=memory)
+        return self.storage.allocate(x, type_, offset, escapes=node in self.escaping, memory=memory)
 
     def _as_strided(self, node: fx.Node) -> Tracked:
         source, _, _, *given = self._resolved(node.args)

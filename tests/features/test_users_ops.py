@@ -105,6 +105,25 @@ def equal_temporaries(x, y):
     return a * b
 
 
+def a_stored_value_is_shared(x, y):
+    z = x.softmax(0)
+    copy = z.clone()
+    add_into(copy, y)
+    return z * copy
+
+
+def equal_scans(x, y):
+    a, b = (x.view(2, 2).cumsum(1).T for _ in range(2))
+    add_into(a, y.view(2, 2))
+    return a * b
+
+
+def one_of_several_results(x, y):
+    a, _ = torch._foreach_mul([x, y], 1)
+    add_into(a, y)
+    return a + x
+
+
 def mutated_again(x, y):
     add_into(x, y)
     x[1:] = 2 * x[:-1]
@@ -120,6 +139,11 @@ def part_of_a_temporary(x, y):
     z = torch.cat([x, y]).sin()
     add_into(z[3:7], y)
     return z + 1
+
+
+@pytest.mark.parametrize("fn", [a_stored_value_is_shared, equal_scans, one_of_several_results])
+def test_an_equal_value_does_not_see_a_mutation(fn):
+    like_eager(fn, (torch.randn(4), torch.randn(4)))
 
 
 @sweep

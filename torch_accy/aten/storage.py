@@ -86,6 +86,12 @@ class Storage:
             base, offset = base.node.operands[0], offset + inner.offset
         return self._g.view(base, type_.shape, type_.strides or (), offset)
 
+    def set_apart(self, buffer: Buffer) -> None:
+        """A call is going to overwrite it, and other tensors may have the same value."""
+        if buffer.memory is None or isinstance(buffer.memory.node.op, ops.Store):
+            op, x = ops.Store(next(self._identities), True), buffer.memory or buffer.contents
+            buffer.memory = self._g.add_node(op, [x], [buffer.type]).result
+
     def store_all(self) -> None:
         """Before a call that mutates, no value may be left to be computed later."""
         self._at_start.clear()

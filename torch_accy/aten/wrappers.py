@@ -58,7 +58,7 @@ class Wrappers:
         while calls.is_view(chain[-1].target):
             chain.append(chain[-1].all_input_nodes[0])
         if takes := _is_new(chain[-1]) and all(len(_readers(y)) == 1 for y in chain):
-            self.mutated.update(chain)
+            self.mutated.add(chain[-1])
         return takes
 
 

@@ -206,10 +206,11 @@ class Store(Op):
     """(x) -> a new buffer that holds x, with the result's strides, which do not overlap.
 
     A buffer that the caller can reach gets an `identity` of its own. Others are only read, so
-    equal ones may be merged.
+    equal ones may be merged. If a call leaves it `overwritten`, no other use of x may read it.
     """
 
     identity: int | None = None
+    overwritten: bool = False
 
 
 class View(Op):

@@ -213,10 +213,19 @@ def _homes(graph: Graph) -> dict[Value, tuple[Value, Shape]]:
     for node in graph.nodes:
         if isinstance(node.op, ops.Store):
             value, strides = _rearranged(node)
+            if node.op.overwritten and _is_shared(graph, node.operands[0], value):
+                continue
             # A size that is only in the strides may not be known yet when the value is computed.
             if not from_data or from_data.isdisjoint(symbols_of(strides) - symbols_of(value.shape)):
                 homes.setdefault(value, (node.result, strides))
     return homes
+
+
+def _is_shared(graph: Graph, x: Value, source: Value) -> bool:
+    """Has any value a second user, on the way from `x` back to its `source`?"""
+    while x is not source and len(graph.users[x]) == 1:
+        x = x.node.operands[0]
+    return len(graph.users[x]) > 1
 
 
 def _rearranged(store: Node) -> tuple[Value, Shape]:
