@@ -66,11 +66,12 @@ def compile(
 
 
 def _modules_of(model: object) -> list[nn.Module]:
-    """The module itself, or those that a pipeline holds."""
-    if inspect.isroutine(model):
-        return []
-    held = [model] if isinstance(model, nn.Module) else getattr(model, "__dict__", {}).values()
-    return [torch_private.uncompiled(x) for x in held if isinstance(x, nn.Module)]
+    """The module itself, or those that a pipeline or a container holds, as these are called."""
+    if isinstance(model, nn.Module) and type(model) not in (nn.ModuleList, nn.ModuleDict):
+        return [torch_private.uncompiled(model)]
+    fields = () if inspect.isroutine(model) else getattr(model, "__dict__", {}).values()
+    held = model.children() if isinstance(model, nn.Module) else fields
+    return [module for x in held if isinstance(x, nn.Module) for module in _modules_of(x)]
 
 
 def _by_cache(calls: Mapping[Cache, Callable[..., Any]]) -> Callable[..., Any]:

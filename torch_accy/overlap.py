@@ -5,7 +5,7 @@ argument overlaps the others as it did when it was traced.
 """
 
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,6 @@ from torch import Tensor, UntypedStorage
 
 from torch_accy import torch_private
 from torch_accy.errors import warn_once
-
-Tensors = list[tuple[int, Tensor]]  # each with the position of the argument that holds it
-Span = Callable[[Tensor], tuple[int, int]]
 
 
 def guard_overlap(
@@ -33,17 +30,14 @@ def guard_overlap(
     written = {at for at in positions if merged or (mutated and mutated[at])}
 
     def pattern(args: Sequence[Any]) -> set[tuple[Any, ...]]:
-        tensors = [(at, part) for at in positions for part in _parts(args[at])]
-        pairs = list(_meeting(tensors, written, _storage_span))
-        if pairs and not merged:
-            pairs = list(_meeting(tensors, written, _byte_span))
-        return {(i, j, _relation(tensors[i][1], tensors[j][1])) for i, j in pairs}
+        parts = [(part, at in written) for at in positions for part in parts_of(args[at])]
+        return set(() if _are_apart([x for x, _ in parts]) else _meetings(parts, merged))
 
     is_fake = any(isinstance(x, torch_private.FakeTensor) for x in examples)
     with torch_private.outside_fake_mode():
         seen = set() if is_fake else pattern(examples)
     # AOTAutograd sees no overlap between two storages, such as two tensors made of one array.
-    traced = {(i, j, relation) for i, j, relation in seen if relation is not None}
+    traced = {(i, j, places) for i, j, places in seen if places}
     is_plain = all(_is_plain(examples[at]) for at in positions)  # Dynamo guards that
     tensors_of = operator.itemgetter(*positions)
 
@@ -60,10 +54,10 @@ def guard_overlap(
     return run
 
 
-def _parts(x: Any) -> Sequence[Tensor]:
+def parts_of(x: Any) -> Sequence[Tensor]:
     """The tensors with memory of their own that an argument is made of."""
     if torch_private.is_wrapper_subclass(x):
-        return [part for name in x.__tensor_flatten__()[0] for part in _parts(getattr(x, name))]
+        return [part for name in x.__tensor_flatten__()[0] for part in parts_of(getattr(x, name))]
     return [x] if _is_plain(x) else []
 
 
@@ -80,32 +74,24 @@ def _are_apart(tensors: Sequence[Tensor]) -> bool:
     return all(map(operator.le, ends, starts[1:]))
 
 
-def _storage_span(x: Tensor) -> tuple[int, int]:
-    storage = x.untyped_storage()
-    start = storage.data_ptr()
-    return start, start + storage.nbytes()
-
-
-def _byte_span(x: Tensor) -> tuple[int, int]:
+def _span(x: Tensor, whole: bool) -> tuple[int, int]:
+    """The addresses of its elements, or of its `whole` storage."""
+    if whole:
+        start = x.untyped_storage().data_ptr()
+        return start, start + x.untyped_storage().nbytes()
     last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (x.numel() and last + 1) * x.element_size()
 
 
-def _meeting(tensors: Tensors, written: Container[int], span: Span) -> Iterator[tuple[int, int]]:
-    """The pairs of `tensors`, by number, whose spans meet and of which one is written."""
+def _meetings(parts: list[tuple[Tensor, bool]], whole: bool) -> Iterator[tuple[Any, ...]]:
+    """The numbers of two parts that meet, one of them written; their places, if in one storage."""
     reached: list[tuple[int, int]] = []
-    for (start, end), number in sorted((span(x), n) for n, (_, x) in enumerate(tensors)):
-        if start == end:
-            continue
+    for (start, end), number in sorted((_span(x, whole), n) for n, (x, _) in enumerate(parts)):
         reached = [earlier for earlier in reached if earlier[0] > start]
-        for _, other in reached:
-            if tensors[number][0] in written or tensors[other][0] in written:
-                yield min(number, other), max(number, other)
+        for i, j in (sorted((number, other)) for _, other in reached if start < end):
+            (a, writes_a), (b, writes_b) = parts[i], parts[j]
+            if writes_a or writes_b:
+                places = tuple((x.storage_offset(), x.shape, x.stride()) for x in (a, b))
+                is_shared = torch_private.storage_identity(a) == torch_private.storage_identity(b)
+                yield i, j, places if is_shared else ()
         reached.append((end, number))
-
-
-def _relation(a: Tensor, b: Tensor) -> tuple[Any, ...] | None:
-    """Where two tensors lie in their storage, if they have the same one."""
-    if torch_private.storage_identity(a) != torch_private.storage_identity(b):
-        return None
-    return tuple((x.storage_offset(), x.shape, x.stride()) for x in (a, b))

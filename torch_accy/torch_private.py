@@ -222,6 +222,10 @@ def uncompiled_alias(module: torch.nn.Module) -> Any:
     return alias
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
 def traceable_call(module: torch.nn.Module) -> Callable[..., Any]:
     """A module's hooks and forward, as something from which Dynamo will make a graph."""
     if not type(module).forward.__module__.startswith("torch."):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.backend.helpers import accy, counting, kernels, steps_of
 from tests.observing import observe
@@ -170,6 +171,42 @@ def test_a_call_leaves_no_trace():
     report = explain(step)(x)
     assert "backward" in [graph.role for graph in report.graphs]
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_a_buffer_that_was_none_stays_none():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", None)
+
+        def forward(self, x):
+            self.table = x.cos() if self.table is None else self.table
+            return x * self.table
+
+    assert explain(model := Lazy())(torch.empty(3, device="meta")).launches
+    assert model.table is None
+
+
+def test_subclasses_and_generators_are_restored():
+    class Weight(nn.Parameter):
+        pass
+
+    weight, pair = Weight(torch.zeros(3), False), TwoTensor(torch.zeros(3), torch.zeros(3))
+    state = (generator := torch.Generator()).get_state()
+
+    @torch.compiler.disable
+    def between_graphs():
+        for x in (weight, pair):
+            x.add_(torch.rand(3, generator=generator))
+
+    explain(lambda x: (between_graphs(), x + 1))(torch.ones(3))
+    assert not any(x.any() for x in (weight, pair.a, pair.b))
+    assert torch.equal(generator.get_state(), state)
+
+
+def test_a_product_that_kernels_cannot_type_is_a_library_call():
+    (step,) = steps_of(explain(lambda x: x @ x)(torch.ones(4, 4, dtype=torch.complex64)))
+    assert (step.kind, step.name) == ("library", "aten.mm")
 
 
 def test_a_call_that_fails_after_changing_a_shape_leaves_no_trace():

@@ -67,6 +67,13 @@ def test_each_module_that_an_object_holds_is_compiled():
             model(torch.randn(3, 4))
 
 
+def test_each_module_in_a_container_is_compiled():
+    held = nn.ModuleDict({"blocks": nn.ModuleList([layers()])})
+    assert accy(held) is held
+    with kernels():
+        held["blocks"][0](torch.randn(3, 4))
+
+
 def test_equal_blocks_share_a_graph():
     def script(compile):
         blocks = [compile(layers()) for _ in range(3)]

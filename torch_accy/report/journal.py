@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_accy import torch_private
+from torch_accy.overlap import parts_of
 
 # These update running statistics, though their schemas do not say so.
 _UNMARKED_WRITES = ("running_mean", "running_var")
@@ -25,6 +26,7 @@ class Journal(torch_private.TorchDispatchMode):
         self._contents: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._scratch: set[int] = set()  # storages made for an `out=`, with nothing to restore
         self._states = WeakIdKeyDictionary()
+        self._draws: list[tuple[torch.Generator, Tensor]] = []  # each with the state before it
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -43,6 +45,8 @@ class Journal(torch_private.TorchDispatchMode):
             for position, formal in enumerate(torch_private.schema_of(func).arguments):
                 if formal.is_write or formal.name in _UNMARKED_WRITES:
                     self._copy(args[position] if position < len(args) else kwargs.get(formal.name))
+        if generator := kwargs.get("generator"):
+            self._draws.append((generator, generator.get_state()))
         result = func(*args, **kwargs)
         if func is torch.ops.aten.empty.memory_format and type(result) is Tensor:
             self._scratch.add(torch_private.storage_identity(result))
@@ -50,14 +54,16 @@ class Journal(torch_private.TorchDispatchMode):
 
     def _copy(self, tree: object) -> None:
         self.watch(tree)
-        for x in torch_private.tree_leaves(tree):
-            has_data = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
+        for x in (part for leaf in torch_private.tree_leaves(tree) for part in parts_of(leaf)):
+            has_data = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
             if not has_data or (key := torch_private.storage_identity(x)) in self._scratch:
                 continue
             if key not in self._contents:
                 self._contents[key] = x.untyped_storage(), x.untyped_storage().clone()
 
     def undo(self) -> None:
+        for generator, state in reversed(self._draws):
+            generator.set_state(state)
         for storage, before in self._contents.values():
             storage[: before.nbytes()].copy_(before)
         for x, (version, grad, layout) in self._states.items():
@@ -75,14 +81,10 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 @contextmanager
 def undoing(modules: Iterable[nn.Module]) -> Iterator[Journal]:
-    """Afterwards all is as before, the buffers of `modules` included if they were replaced."""
+    """Afterwards all is as before, the buffers of `modules` included if they were set."""
     journal, python_state = Journal(), random.getstate()
-    buffers = [
-        (owner, name, buffer)
-        for module in modules
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
-    ]
+    tables = (torch_private.buffers_of(owner) for module in modules for owner in module.modules())
+    buffers = [(table, dict(table)) for table in tables]
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(gpus), journal:
@@ -91,5 +93,6 @@ def undoing(modules: Iterable[nn.Module]) -> Iterator[Journal]:
         random.setstate(python_state)
         with torch_private.outside_fake_mode(), torch.no_grad():
             journal.undo()
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)
+        for table, before in buffers:
+            table.clear()
+            table.update(before)

@@ -28,6 +28,8 @@ def call_products(step: CallStep, sizes: Hints) -> tuple[int, ...]:
     name, args, operands = step.call.name, step.call.args, step.node.operands
     tensors = [t for x in args if isinstance(x, ops.Operand) and (t := operands[x.number].type)]
     shapes = [[hint(size, sizes) for size in tensor.shape] for tensor in tensors]
+    if len(shapes) < 2 or operands[0].type is None:  # complex, say, or on another card
+        return ()
     if name in ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten._grouped_mm"):
         a, b = shapes[1:3] if "add" in name else shapes[:2]
         terms = prod(a) * b[-1]
