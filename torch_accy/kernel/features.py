@@ -28,10 +28,8 @@ def required_features(kernel: ir.Kernel) -> set[Feature]:
 def check_features(kernel: ir.Kernel, target: Target) -> None:
     for name, arch, remedy in sorted(required_features(kernel), key=lambda feature: feature.name):
         if arch is None or arch > target.arch:
-            lacks = f"which {target.name} (sm_{target.arch}) lacks"
-            raise CapabilityMismatch(
-                f"{kernel.name} needs {name}, {lacks}; {remedy}", kernel.origin
-            )
+            lack = f"{kernel.name} needs {name}, which {target.name} (sm_{target.arch}) lacks"
+            raise CapabilityMismatch(f"{lack}; {remedy}", kernel.origin)
 
 
 def _features_of(var: ir.Var) -> Iterator[Feature]:

@@ -47,10 +47,7 @@ def combine(b: KernelBuilder, kind: str, x: Var, y: Var) -> Var:
 
 
 def combiner(b: KernelBuilder, kind: str, dtype: torch.dtype) -> Function:
-    def plain(inner: KernelBuilder, x: Var, y: Var) -> Var:
-        return inner.apply(ew.COMBINES[kind], x, y)
-
-    define = _log_add_exp if kind == "logaddexp" else plain
+    define = _log_add_exp if kind == "logaddexp" else lambda inner, x, y: combine(inner, kind, x, y)
     return b.helper(f"{kind}_{short_name(dtype)}", define, x=dtype, y=dtype)
 
 

@@ -57,15 +57,11 @@ class Problem(NamedTuple):
         sides = schedule.rows, schedule.columns, *schedule.depths
         least = SHORTEST_SIDE if domain.products else 1
         yield f"a block has {THREADS} threads", schedule.threads in THREADS
-        yield (
-            f"each side of a tile is a power of two from {least}",
-            all(side >= least and side == power_of_two(side) for side in sides),
-        )
-        yield (
-            "the tile is larger than the kernel's domain",
-            schedule.rows <= max(power_of_two(self.key.sizes[0]), default.rows)
-            and schedule.columns <= max(power_of_two(self.key.sizes[1]), default.columns),
-        )
+        are_powers = all(side >= least and side == power_of_two(side) for side in sides)
+        yield f"each side of a tile is a power of two from {least}", are_powers
+        rows, columns = map(power_of_two, self.key.sizes[:2])
+        fits = sides[0] <= max(rows, default.rows) and sides[1] <= max(columns, default.columns)
+        yield "the tile is larger than the kernel's domain", fits
         yield "a thread cannot hold so much", sides[0] * sides[1] <= _MOST_VALUES * schedule.threads
         most_stages = _MOST_STAGES if domain.products else 1
         yield f"it has from 1 to {most_stages} stages", 1 <= schedule.stages <= most_stages
@@ -73,10 +69,8 @@ class Problem(NamedTuple):
         if kind not in ("row", "column") or domain.parts:
             yield f"`looped` has to be {default.looped}", schedule.looped == default.looped
         if kind not in ("elementwise", "dot") and not schedule.looped:
-            yield (
-                "without a loop, a tile holds the reduced axis",
-                self._holds_reduced_axis(schedule),
-            )
+            holds = self._holds_reduced_axis(schedule)
+            yield "without a loop, a tile holds the reduced axis", holds
         if domain.chunk and schedule.looped:
             step = schedule.rows if kind == "column" else schedule.columns
             yield f"a part is walked in steps of at most {GRAIN[kind]}", step <= GRAIN[kind]

@@ -25,7 +25,7 @@ def estimate(group: Group, stored: Container[Buffer], target: Target) -> Estimat
     if group.products:  # merging saves their bytes, and any product that both would compute
         moved = distinct_bytes(group, group.reads, lambda _: 1) + written
         return Estimate(LAUNCH_SECONDS + moved / target.bandwidth + computing)
-    domain = arrange(group).domain
+    domain, _ = arrange(group)
     rows, columns = hint(domain.rows, group.hints), hint(domain.columns, group.hints)
     whole = [read for read in group.reads if read.elements >= group.points]
     sums = [r for r in group.roots if isinstance(r, roots.Reduction) and r.split]

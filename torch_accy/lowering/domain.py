@@ -6,7 +6,7 @@ from typing import Literal
 from torch_accy.ir import Size, ops
 from torch_accy.ir.sizes import product
 from torch_accy.lowering.groups import Group
-from torch_accy.lowering.index import Axis, Index, unflatten
+from torch_accy.lowering.index import Axis, Index
 from torch_accy.lowering.roots import Segments
 
 Kind = Literal["elementwise", "row", "column", "row_with_sums", "attention", "dot"]
@@ -76,17 +76,8 @@ class Domain:
         }[self.kind]
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    domain: Domain
-    axes: dict[Axis, list[Axis]]  # the group's, from the slowest, within each of the domain's
-
-    def substitution(self) -> dict[Axis, Index]:
-        values: dict[Axis, Index] = {}
-        for whole, axes in self.axes.items():
-            digits = unflatten(Index.of(whole), tuple(axis.size for axis in axes))
-            values.update(zip(axes, digits, strict=True))
-        return values
+# A domain, and within each of its axes those of the group, from the slowest.
+Arrangement = tuple[Domain, dict[Axis, list[Axis]]]
 
 
 def arrange(group: Group) -> Arrangement:
@@ -114,7 +105,7 @@ def arrange(group: Group) -> Arrangement:
             kind, rows, columns = "row", kept, along
     height, width = (product(axis.size for axis in axes) for axes in (rows, columns))
     domain = Domain(kind, height, width, _quad(group), parts, chunk, transposed is not None)
-    return Arrangement(domain, {domain.row: rows, domain.column: columns})
+    return domain, {domain.row: rows, domain.column: columns}
 
 
 def _with_products(
@@ -135,7 +126,7 @@ def _with_products(
     products = Products(count, depths, itemsize, dots, len(nodes) - dots)
     kind: Kind = "dot" if reduced is None else "attention"
     domain = Domain(kind, height, width, QUAD_BYTES // itemsize, parts, chunk, products=products)
-    return Arrangement(domain, {domain.batch: batch, domain.row: rows, domain.column: columns})
+    return domain, {domain.batch: batch, domain.row: rows, domain.column: columns}
 
 
 def _transposed(group: Group) -> tuple[list[Axis], list[Axis]] | None:

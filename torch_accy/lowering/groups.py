@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_accy.ir import Hints, Size
 from torch_accy.ir.sizes import hint, quotient
@@ -45,9 +45,6 @@ class Member(NamedTuple):
     point: Point  # of the root's own shape, at each point of the group's axes
     sources: frozenset[Buffer]
 
-    def substitute(self, values: Substitution) -> Member:
-        return self._replace(point=tuple(index.substitute(values) for index in self.point))
-
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -63,17 +60,18 @@ class Group:
     def substitute(self, values: Substitution) -> Group:
         if not any(axis in values for axis in self.axes):
             return self
+
+        def moved(x: Any) -> Any:
+            return x._replace(point=tuple(index.substitute(values) for index in x.point))
+
         pieces = (values[axis].axes() if axis in values else [axis] for axis in self.axes)
         return replace(
             self,
             axes=tuple(axis for piece in pieces for axis in piece),
-            members=tuple(member.substitute(values) for member in self.members),
+            members=tuple(map(moved, self.members)),
             reads=tuple(access.substitute(values) for access in self.reads),
             writes=tuple(access.substitute(values) for access in self.writes),
-            products=tuple(
-                site._replace(point=tuple(index.substitute(values) for index in site.point))
-                for site in self.products
-            ),
+            products=tuple(map(moved, self.products)),
         )
 
     @cached_property

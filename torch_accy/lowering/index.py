@@ -65,11 +65,9 @@ class Index:
         return ZERO if isinstance(atom, Axis) and atom.size == 1 else Index({atom: 1})
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Index)
-            and self.constant == other.constant
-            and self.terms == other.terms
-        )
+        if not isinstance(other, Index):
+            return False
+        return bool(self.constant == other.constant and self.terms == other.terms)
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -181,16 +179,7 @@ class Index:
         terms: dict[Atom | Remainder, Size] = dict(self.terms.items())
         constant = self.constant
         quotients = [atom for atom in self.terms if isinstance(atom, Quotient)]
-        finer = {
-            upper: [
-                lower
-                for lower in quotients
-                if lower != upper
-                and lower.base == upper.base
-                and quotient(upper.divisor, lower.divisor)
-            ]
-            for upper in quotients
-        }
+        finer = {upper: [x for x in quotients if _is_finer(x, upper)] for upper in quotients}
         for upper in sorted(quotients, key=lambda atom: len(finer[atom])):
             below = [(Index.of(lower), lower.divisor) for lower in finer[upper]]
             for lower, divisor in (*below, (upper.base, 1)):
@@ -252,6 +241,10 @@ ZERO = Index()
 Point: TypeAlias = tuple[Index, ...]  # an index for each dimension of a value
 
 
+def _is_finer(x: Quotient, upper: Quotient) -> bool:
+    return x != upper and x.base == upper.base and bool(quotient(upper.divisor, x.divisor))
+
+
 def _weight_in(terms: Mapping[Atom | Remainder, Size], part: Index) -> Size | None:
     """The number of times that `terms` hold `part`, if each of its terms agrees."""
     weights = {quotient(terms.get(atom, 0), weight) for atom, weight in part.terms.items()}
@@ -291,7 +284,7 @@ def axes_of(point: Point) -> frozenset[Axis]:
     return frozenset(axis for index in point for axis in index.axes())
 
 
-def unflatten(position: Index, shape: Shape) -> Point:
+def unflatten(position: Index, shape: Sequence[Size]) -> Point:
     """The point at a row-major position, which lies within the shape."""
     point, above = [], ZERO
     for dim, size in enumerate(shape):

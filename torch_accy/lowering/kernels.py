@@ -10,6 +10,7 @@ from torch_accy.lowering.cost import distinct_bytes
 from torch_accy.lowering.domain import arrange
 from torch_accy.lowering.fusion import Fused
 from torch_accy.lowering.groups import Group
+from torch_accy.lowering.index import Axis, Index, unflatten
 from torch_accy.lowering.inlining import instruction_cost
 from torch_accy.lowering.kinds.stages import stages_of
 from torch_accy.lowering.memory import Buffer
@@ -26,8 +27,10 @@ _OPS_IN_A_NAME = 3
 def kernel_step(
     group: Group, fused: Fused, tasks: Tasks, target: Target, numerics: Numerics
 ) -> KernelStep:
-    arrangement = arrange(group)
-    domain, digits = arrangement.domain, arrangement.substitution()
+    domain, nested = arrange(group)
+    digits: dict[Axis, Index] = {}
+    for whole, axes in nested.items():
+        digits.update(zip(axes, unflatten(Index.of(whole), [a.size for a in axes]), strict=True))
     reads = tuple(dict.fromkeys(read.buffer for read in group.reads))
     tracer = Tracer(tasks.places)
     outputs = []

@@ -1,5 +1,6 @@
 """What may fuse: lays one group's axes over another's, and checks the rules of a group."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torch_accy.ir import Size, ops
@@ -21,16 +22,11 @@ def merge(first: Group, second: Group) -> Group | str:
     if any(isinstance(group.members[0].root, roots.Segments) for group in (first, second)):
         return "data decides which elements a block of one of them visits"
     reasons = []
-    for values in _alignments(first, second):
+    for values in itertools.islice(_alignments(first, second), _MOST_ALIGNMENTS):
         merged = _join(first.substitute(values), second.substitute(values))
-        if isinstance(merged, str):
-            reasons.append(merged)
-        elif reason := broken_rule(merged):
-            reasons.append(reason)
-        else:
+        if not (reason := merged if isinstance(merged, str) else broken_rule(merged)):
             return merged
-        if len(reasons) == _MOST_ALIGNMENTS:
-            break
+        reasons.append(reason)
     return reasons[0] if reasons else "their domains have no axes in common"
 
 
@@ -40,11 +36,11 @@ def broken_rule(group: Group) -> str | None:
         return reason
     if len(group.members) == 1:
         return None
-    if len(group.reduced_sets) > 1 or len(group.scan_positions) > 1 or len(group.splits) > 1:
-        return "they reduce along different axes"
     everything = frozenset(group.axes)
     rows = everything.difference(*group.reduced_sets)
-    if group.reduced_sets and any(axes != rows for axes, _, _ in group.splits):
+    splits_rows = not group.reduced_sets or all(axes == rows for axes, _, _ in group.splits)
+    ways = max(len(group.reduced_sets), len(group.scan_positions), len(group.splits))
+    if ways > 1 or not splits_rows:
         return "they reduce along different axes"
     for root, point, _ in group.members:
         plain = type(root) in (roots.Root, roots.Copy)
@@ -82,12 +78,8 @@ def _broken_by_products(group: Group) -> str | None:
 
 def _join(first: Group, second: Group) -> Group | str:
     made = {write.buffer: write for write in first.writes}
-    unfinished = {
-        place.buffer
-        for root in first.roots
-        if isinstance(root, roots.Scatter) or (isinstance(root, roots.Reduction) and root.split)
-        for place in root.places
-    }
+    spread = (r for r in first.roots if isinstance(r, roots.Scatter) or getattr(r, "split", None))
+    unfinished = {place.buffer for root in spread for place in root.places}
     unfinished.update(r.places[0].buffer for r in first.roots if isinstance(r, roots.Contraction))
     for read in second.reads:
         if read.buffer in unfinished or any(piece in made for piece in read.buffer.pieces):

@@ -1,5 +1,6 @@
 """The steps from a graph to its plan."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import sympy
@@ -41,15 +42,13 @@ def lower(graph: Graph, target: Target, options: Options) -> Plan:
     return Plan(graph, target, places, tuple(_with_equal_kernels_merged(steps)), lifetimes)
 
 
-def _with_equal_kernels_merged(steps: list[Step]) -> list[Step]:
+def _with_equal_kernels_merged(steps: list[Step]) -> Iterator[Step]:
     known: dict[AnyTemplate, AnyTemplate] = {}
-    steps = [_with_draws_as_scalars(s) if isinstance(s, KernelStep) else s for s in steps]
-    return [
-        replace(step, template=known.setdefault(step.template, step.template))
-        if isinstance(step, KernelStep)
-        else step
-        for step in steps
-    ]
+    for step in steps:
+        if isinstance(step, KernelStep):
+            step = _with_draws_as_scalars(step)
+            step = replace(step, template=known.setdefault(step.template, step.template))
+        yield step
 
 
 def _with_draws_as_scalars(step: KernelStep) -> KernelStep:

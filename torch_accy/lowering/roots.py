@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_accy.errors import Origin
 from torch_accy.ir import Node, Shape, Size, Value, ops
 from torch_accy.ir.dtypes import computed_as
-from torch_accy.lowering.body import Output, depth_axis
+from torch_accy.lowering.body import Output, Result, depth_axis
 from torch_accy.lowering.index import Axis, Index, Point, axes_of
 from torch_accy.lowering.memory import Place
 from torch_accy.lowering.tracing import Site, Tracer
@@ -76,7 +76,7 @@ class Reduction(Root):
 
     def _output(self, tracer: Tracer, whole: int, number: int, point: Point) -> Output:
         place, axes = self.places[number], axes_of(point)
-        result = tracer.result(whole, number, computed_as(place.buffer.dtype), axes)
+        result = tracer.emit(Result(number), (whole,), computed_as(place.buffer.dtype), axes)
         return Output(-1, place.address(point), tracer.converted(result, place.buffer.dtype), axes)
 
 
@@ -119,7 +119,10 @@ class Scan(Root):
         return point[self.node.op.axis]
 
     def trace(self, tracer: Tracer, point: Point) -> list[Output]:
-        return self._plain(tracer.scan(self.node, point, axes_of(point)), point)
+        assert isinstance(self.node.op, ops.Scan)
+        tracer.visited[self.node] = None
+        op, x = ops.Scan(self.node.op.kind, 0), tracer.value(self.node.operands[0], point)
+        return self._plain(tracer.emit(op, (x,), self.value.dtype, axes_of(point)), point)
 
 
 class Scatter(Root):

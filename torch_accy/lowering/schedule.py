@@ -61,9 +61,8 @@ def leaner(schedule: Schedule, domain: Domain) -> Schedule | None:
     if schedule.threads == 512:  # these get 128 registers each, and fewer threads get 255
         fewer = replace(schedule, threads=256)
         return _halved(fewer, domain) or fewer
-    return (
-        _halved(schedule, domain) if schedule.rows * schedule.columns > schedule.threads else None
-    )
+    has_several = schedule.rows * schedule.columns > schedule.threads
+    return _halved(schedule, domain) if has_several else None
 
 
 def _halved(schedule: Schedule, domain: Domain) -> Schedule | None:
@@ -140,9 +139,8 @@ def _quads_in_a_step(pressure: Pressure) -> int:
 def _for_rows(domain: Domain, rows: int, columns: int, pressure: Pressure) -> Schedule:
     quad, width = domain.quad, power_of_two(columns)
     if domain.kind == "row" and domain.parts:
-        return Schedule(
-            256, 1, min(256 * quad * _quads_in_a_step(pressure), GRAIN["row"]), looped=True
-        )
+        step = min(256 * quad * _quads_in_a_step(pressure), GRAIN["row"])
+        return Schedule(256, 1, step, looped=True)
     if width < 128 * quad:
         packed = min(256 * quad // width, power_of_two(rows))
         return Schedule(256 if packed * width == 256 * quad else 128, packed, width)
@@ -164,11 +162,8 @@ def _for_columns(
     while width > 4 * quad and ceil_div(columns, width) * (domain.parts or 1) < wanted:
         width //= 2
     held = height * width
-    if (
-        not domain.parts
-        and held <= _MOST_TILES * lanes
-        and held * pressure.held <= _MOST_VALUES * 128
-    ):
+    fits = held <= _MOST_TILES * lanes and held * pressure.held <= _MOST_VALUES * 128
+    if fits and not domain.parts:
         return Schedule(256 if held >= lanes else 128, height, width)
     step = min(height, max(2, _quads_in_a_step(pressure) * lanes // width))
     return Schedule(256, min(step, GRAIN["column"]) if domain.parts else step, width, looped=True)

@@ -62,11 +62,9 @@ class _Planner:
         """How many parts, and the elements in each."""
         if isinstance(node.op, ops.Attend):
             return self._split_keys(*node.operands[0].shape)
-        if node.operands[0] in self._scores:
-            return None
-        if isinstance(node.op, ops.Scan) and (
-            node.op.kind == "logaddexp" or node.result.dtype == torch.bool
-        ):
+        x, op = node.operands[0], node.op
+        stays_whole = isinstance(op, ops.Scan) and (op.kind == "logaddexp" or x.dtype == torch.bool)
+        if stays_whole or x in self._scores:
             return None
         kept_size, length = _kept_and_reduced(node)
         kept, count = hint(kept_size, self._graph.hints), hint(length, self._graph.hints)

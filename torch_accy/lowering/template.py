@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -17,7 +17,7 @@ from torch_accy.kernel import ir
 from torch_accy.kernel.builder import KernelBuilder, named
 from torch_accy.kernel.features import check_features
 from torch_accy.lowering.alternatives import Advice, Key, Problem, no_advice
-from torch_accy.lowering.body import Below, Body, Load, Output, Position
+from torch_accy.lowering.body import Below, Body, Load, Position
 from torch_accy.lowering.domain import QUAD_BYTES, Domain
 from torch_accy.lowering.index import Axis, Index, Quotient
 from torch_accy.lowering.kinds import elementwise, pipeline, row_with_sums
@@ -74,9 +74,9 @@ class Template:
             return self.domain.kind
         if self.domain.has_segments:
             return "segments"
-        if any(isinstance(e, Output) and (e.combine or e.offset.data()) for e in self.body.effects):
+        if any(output.combine or output.offset.data() for output in self.body.outputs):
             return "scatter"
-        scans = any(isinstance(self.body[number].op, ops.Scan) for number in self.body.live)
+        scans = any(isinstance(op, ops.Scan) for op in self.body.ops)
         return "scan" if scans else self.domain.kind
 
     @cached_property
@@ -119,14 +119,12 @@ class Template:
         if spills:  # the default comes next after an advised one
             schedule = self._schedule(value, spills - (schedule != default))
         reaches = (index.reach(value) for index in self._computed_indices)
-        wide = (
-            max(rows, columns, *map(abs, sizes), *map(value, self.extents), *reaches)
-            >= NARROW_LIMIT
-        )
+        largest = max(rows, columns, *map(abs, sizes), *map(value, self.extents), *reaches)
         quads = frozenset(size for size in self._may_misalign if values[size] % domain.quad == 0)
         if self.target.interpreter:
             aligned, quads = False, frozenset()
-        return Variant(schedule, aligned, wide, quads), schedule.blocks(domain, value)
+        variant = Variant(schedule, aligned, largest >= NARROW_LIMIT, quads)
+        return variant, schedule.blocks(domain, value)
 
     def build(self, variant: Variant) -> ir.Kernel:
         b = KernelBuilder()
@@ -143,18 +141,10 @@ class Template:
             for name, dtype in zip(self.tensor_names, self.dtypes, strict=True)
         ]
 
-    def frame(
-        self,
-        b: KernelBuilder,
-        variant: Variant,
-        block: ir.Var,
-        pointers: Sequence[ir.Var],
-        sizes: Mapping[sympy.Basic, ir.Var],
-        scalars: Mapping[tuple[Op, torch.dtype], ir.Var],
-    ) -> Frame:
+    def frame(self, b: KernelBuilder, variant: Variant, *arguments: Any) -> Frame:
+        """`arguments` are the block's number, the pointers, the sizes and the scalars."""
         schedule, aligned, _, quads = variant
-        arguments = block, pointers, sizes, scalars
-        return Frame(b, self.body, self.domain, schedule, self.numerics, *arguments, aligned, quads)
+        return Frame(b, self.body, self.domain, schedule, self.numerics, aligned, quads, *arguments)
 
     def describe(self, schedule: Schedule) -> str:
         domain = self.domain
@@ -168,9 +158,8 @@ class Template:
         domain, pressure, target = self.domain, self._pressure, self.target
         if domain.products:
             return choose_tiles(domain, value, pressure.tile_bytes, target, spills)
-        schedule = choose_schedule(
-            domain, value(domain.rows), value(domain.columns), pressure, target
-        )
+        rows, columns = value(domain.rows), value(domain.columns)
+        schedule = choose_schedule(domain, rows, columns, pressure, target)
         for _ in range(spills):
             schedule = leaner(schedule, domain) or schedule
         return schedule
@@ -192,11 +181,10 @@ class Template:
     def _computed_indices(self) -> set[Index]:
         """Those whose true value counts. An offset may wrap on the way, as its end is in range."""
         found: set[Index] = set()
-        for instruction in map(self.body.__getitem__, self.body.live):
-            if isinstance(op := instruction.op, Below | Position):
-                found.add(
-                    op.index.substitute({PART: Index.of(Axis(self.domain.parts or 1, "part"))})
-                )
+        part = {PART: Index.of(Axis(self.domain.parts or 1, "part"))}
+        for op in self.body.ops:
+            if isinstance(op, Below | Position):
+                found.add(op.index.substitute(part))
                 found.add(Index(constant=op.bound if isinstance(op, Below) else 0))
             elif isinstance(op, Load):
                 quotients = (atom for atom in op.offset.terms if isinstance(atom, Quotient))
@@ -208,20 +196,17 @@ class Template:
         yield self.domain.columns
         if self.domain.products:
             yield from (depth.size for depth in self.domain.products.depths)
-        for op, *_ in map(self.body.__getitem__, self.body.live):
+        for op in self.body.ops:
             if isinstance(op, Load):
                 yield from op.offset.sizes()
             elif isinstance(op, Below):
                 yield op.bound
-        for effect in self.body.effects:
-            if isinstance(effect, Output):
-                yield from effect.offset.sizes()
+        for output in self.body.outputs:
+            yield from output.offset.sizes()
 
     @cached_property
     def _may_misalign(self) -> set[sympy.Basic]:
-        doubtful = (
-            size for size in self._alignment_sizes() if not quotient(size, self.domain.quad)
-        )
+        doubtful = (n for n in self._alignment_sizes() if not quotient(n, self.domain.quad))
         return {unknown for size in doubtful for unknown in unknowns(size)}
 
 
@@ -242,10 +227,9 @@ def declare_sizes(
     multiples: dict[sympy.Basic, int] = {}
     for template, variant in pieces:
         domain = template.domain
+        sides = {domain.rows: "rows", domain.columns: "columns"}
         for size in template.sizes:
-            names.setdefault(
-                size, {domain.rows: "rows", domain.columns: "columns"}.get(size, "size")
-            )
+            names.setdefault(size, sides.get(size, "size"))
             multiple = domain.quad if size in variant.whole_quads else 1
             multiples[size] = max(multiples.get(size, 1), multiple)
     return {s: b.parameter(name, dtype, multiple_of=multiples[s]) for s, name in names.items()}
@@ -254,20 +238,15 @@ def declare_sizes(
 def declare_scalars(
     b: KernelBuilder, scalars: Iterable[tuple[Op, torch.dtype]]
 ) -> dict[tuple[Op, torch.dtype], ir.Var]:
-    return {
-        (op, dtype): b.parameter(
-            "scalar", torch.float64 if dtype.is_floating_point else torch.int64
-        )
-        for op, dtype in scalars
-    }
+    passed_as = {True: torch.float64, False: torch.int64}
+    return {x: b.parameter("scalar", passed_as[x[1].is_floating_point]) for x in scalars}
 
 
 def finish(
     b: KernelBuilder, like: Template, schedule: Schedule, comments: Sequence[str], name: str = ""
 ) -> ir.Kernel:
     code = tuple(b.parameters), b.body, None, tuple(b.helpers.values())
-    kernel = ir.Kernel(
-        name or like.name, *code, schedule.threads, tuple(comments), like.origin, schedule.stages
-    )
+    launch = schedule.threads, tuple(comments), like.origin, schedule.stages
+    kernel = ir.Kernel(name or like.name, *code, *launch)
     check_features(kernel, like.target)
     return kernel

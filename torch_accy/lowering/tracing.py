@@ -151,9 +151,6 @@ class Tracer:
         args = tuple(args)
         return self.emit(ops.Reduce(kind, ()), args, self.instructions[args[0]].dtype, kept)
 
-    def result(self, reduction: int, number: int, dtype: torch.dtype, axes: frozenset[Axis]) -> int:
-        return self.emit(body.Result(number), (reduction,), dtype, axes)
-
     def rounded(self, x: int) -> int:
         """The value as memory would hold it, which no later conversion looks behind."""
         op, args, dtype, _ = self.instructions[x]
@@ -161,12 +158,6 @@ class Tracer:
 
     def converted(self, x: int, dtype: torch.dtype) -> int:
         return x if self.instructions[x].dtype == dtype else self.emit(ops.Convert(), (x,), dtype)
-
-    def scan(self, node: Node, point: Point, axes: frozenset[Axis]) -> int:
-        self.visited[node] = None
-        assert isinstance(node.op, ops.Scan)
-        x = self.value(node.operands[0], point)
-        return self.emit(ops.Scan(node.op.kind, 0), (x,), node.result.dtype, axes)
 
     def indirect(
         self, node: Node, indices: tuple[Value, ...], point: Point, guard: Guard

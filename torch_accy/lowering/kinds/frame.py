@@ -57,12 +57,12 @@ class Frame:
     domain: Domain
     schedule: Schedule
     numerics: Numerics
+    aligned: bool  # are the pointers?
+    whole_quads: frozenset[sympy.Basic]  # the sizes that are multiples of a quad
     block: Var  # of the dtype that all indices have
     pointers: Sequence[Var]  # by slot
     sizes: Mapping[sympy.Basic, Var]
     scalars: Mapping[tuple[Op, torch.dtype], Var]
-    aligned: bool  # are the pointers?
-    whole_quads: frozenset[sympy.Basic]  # the sizes that are multiples of a quad
     plane: tuple[Axis, Axis] | None = None  # the tile's axes, if not the rows and the columns
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import sympy
 import torch
@@ -23,18 +23,13 @@ Scanner = Callable[[int, Var], Var]  # gives a scan's result, from its number an
 _ROUNDINGS = (ew.FLOOR, ew.CEIL, ew.TRUNC, ew.ROUND)
 
 
+@dataclass(eq=False)
 class Tile:
-    def __init__(
-        self,
-        frame: Frame,
-        spans: Mapping[Axis, Span],
-        results: Results | None = None,
-        scanner: Scanner | None = None,
-    ) -> None:
-        self.frame, self.spans = frame, spans
-        self.results: Results = {} if results is None else results
-        self._scanner = scanner
-        self._values: dict[int, Var] = {}
+    frame: Frame
+    spans: Mapping[Axis, Span]
+    results: Results = field(default_factory=dict)
+    scanner: Scanner | None = None
+    _values: dict[int, Var] = field(default_factory=dict)
 
     def values(self, numbers: Iterable[int]) -> list[Var]:
         numbers, body = list(numbers), self.frame.body
@@ -128,8 +123,8 @@ class Tile:
                 which = b.convert(given, torch.int32) if given else b.constant(draw, torch.int32)
                 return named(helpers.random_bits(b, args[0], which, self._narrow(args[1])), "bits")
             case ops.Scan():
-                assert self._scanner is not None
-                return self._scanner(number, args[0])
+                assert self.scanner is not None
+                return self.scanner(number, args[0])
             case ops.Select():
                 return b.select(*args)
             case ops.Bitcast():
