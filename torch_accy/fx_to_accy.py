@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate, map_arg
 
 from torch_accy.aten import calls, redraw, strided, traced
 from torch_accy.aten.builder import AtenBuilder
-from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, Path, same
+from torch_accy.aten.host import SCALARS, SYMBOLIC, HostScalars, same
 from torch_accy.aten.origins import op_name, origin_of
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, find_rule
 from torch_accy.aten.storage import Buffer, Storage, Tracked
@@ -102,19 +103,15 @@ class _Importer:
 
     def _held(self, value: Value, example: object) -> Tracked:
         """Tracks a value that is in memory already."""
-        offset = self._offset(example, value.type)
-        return self.storage.allocate(value, value.type, offset, escapes=True, memory=value)
+        return self.storage.adopt(value, self._offset(example, value.type), value)
 
     def _resolved(self, tree: Any, tensor: Any = same) -> Any:
         """FX arguments with what their nodes gave, and `tensor` applied to each tracked one."""
-        if isinstance(tree, fx.Node):
-            tree = self.env[tree]
-        if isinstance(tree, (list, tuple)):
-            items = [self._resolved(item, tensor) for item in tree]
-            return items if isinstance(tree, list) else tuple(items)
-        if isinstance(tree, dict):
-            return {key: self._resolved(item, tensor) for key, item in tree.items()}
-        return tensor(tree) if isinstance(tree, Tracked) else self.host.expr(tree)
+
+        def resolved(x: Any) -> Any:
+            return tensor(x) if isinstance(x, Tracked) else self.host.expr(x)
+
+        return map_aggregate(map_arg(tree, self.env.__getitem__), resolved)
 
     # The boundary
 
@@ -136,8 +133,7 @@ class _Importer:
             name = names[position] if position < len(names) else ""
             inputs.append(self.g.add_node(ops.Input(), (), [self._type(example)], name).result)
             if claimed:
-                binds = [(symbol, read) for symbol, read, _ in claimed]
-                host.call(same, [ops.Operand(0)], binds, inputs[-1:])
+                host.bind({s: read for s, read, _ in claimed}, same, ops.Operand(0), inputs[-1])
         host.solve(equations)
         for node, example, given in zip(nodes, examples, inputs, strict=True):
             if isinstance(given, Value):
@@ -160,7 +156,7 @@ class _Importer:
             return None
         x = self.g.cast(self.storage.value(source), target.type)
         written = self.written[target.buffer] = self.g.write(target.value, x)
-        return self.storage.allocate(x, target.type, target.offset, escapes=True, memory=written)
+        return self.storage.adopt(x, target.offset, written)
 
     # Ops
 
@@ -168,7 +164,7 @@ class _Importer:
         target, example = node.target, node.meta.get("val")
         if target is operator.getitem:
             whole, key = self._resolved(node.args)
-            if isinstance(whole, (list, dict)):
+            if isinstance(whole, (list, tuple, dict)):
                 return whole[key]
         if isinstance(example, SCALARS):
             if traced.reads_data(node):
@@ -210,18 +206,16 @@ class _Importer:
                 raise Decline(obstacle)
         if not all(self.host.is_known(self.host.expr(x)) for x, _ in self._sources(example)):
             raise LeaveToLibrary  # the size of its result depends on data
-        if target is aten.as_strided.default:
-            return self._as_strided(node)
-        if target is aten.as_strided_scatter.default:
-            return self._as_strided_scatter(node)
+        types = [self._type(x) for x in examples]
+        if target in strided.OPS and (type_ := types[0]):
+            offset, args = self._offset(example, type_), self._resolved(node.args)
+            return strided.OPS[target](self.host, self.storage, type_, offset, args)
         if (rule := find_rule(target)) is None:
             raise Decline("it has no rule")
         if node.kwargs.get("generator") is not None:
             raise Decline("it has a generator of its own")
         if any(isinstance(x, complex) for x in leaves((node.args, node.kwargs))):
             raise Decline("kernels do not handle complex numbers")
-
-        types = [self._type(x) for x in examples]
         if not any(types):
             raise Decline("it returns no tensor")
         for operand in node.all_input_nodes:
@@ -241,30 +235,15 @@ class _Importer:
         return x if x.type else self.items[x]
 
     def _track(self, node: fx.Node, x: Value, type_: Type | None, offset: Size) -> Tracked:
-        memory = None
         if calls.is_view(node.target):
             source = self._resolved(node.args[0])
             is_placed = self.host.is_known(normal(offset - source.buffer.offset))
             if source.type and source.type.dtype == x.dtype and is_placed:
                 return self.storage.alias(x, type_, offset, source.buffer)
         if calls.is_view(node.target) or calls.UNINITIALISED.fullmatch(op_name(node.target)):
-            memory = self._call(node, "host").value  # dropped again if only kernels read it
-        return self.storage.allocate(x, type_, offset, escapes=node in self.escaping, memory=memory)
-
-    def _as_strided(self, node: fx.Node) -> Tracked:
-        source, _, _, *given = self._resolved(node.args)
-        buffer, example = source.buffer, node.meta["val"]
-        if given and given[0] is not None and buffer.is_foreign:
-            raise LeaveToLibrary
-        type_ = self._type(example)
-        offset = self._offset(example, type_)
-        return self.storage.alias(self.storage.view(buffer, type_, offset), type_, offset, buffer)
-
-    def _as_strided_scatter(self, node: fx.Node) -> Tracked:
-        type_ = self._type(example := node.meta["val"])
-        assert type_ is not None
-        result, args = (type_, self._offset(example, type_)), self._resolved(node.args)
-        return strided.as_strided_scatter(self.g, self.host, self.storage, result, *args)
+            # The call is dropped again if only kernels read the tensor.
+            return self.storage.adopt(x, offset, self._call(node, "host").value)
+        return self.storage.allocate(x, type_, offset, escapes=node in self.escaping)
 
     # Calls
 
@@ -303,9 +282,8 @@ class _Importer:
             self.storage.store_all()
         is_data = bool(node.meta.get("unbacked_bindings"))
         claimed = self.host.claim(self._sources(example), is_data=is_data)
-        wanted = {
-            path: x for path, x in traced.with_paths(example) if traced.is_used(node, path, x)
-        }
+        parts = list(traced.with_paths(example))
+        wanted = {path: x for path, x in parts if traced.is_used(node, path, x)}
         call = ops.Call(
             self.wrappers.target(node),
             op_name(target),
@@ -323,12 +301,5 @@ class _Importer:
         if mutates:
             self._resolved((node.args, node.kwargs), self.storage.read_again)
         held = dict(zip(wanted, map(self._held, values, wanted.values()), strict=True))
-
-        def rebuilt(x: Any, path: Path) -> Any:
-            if isinstance(x, (list, tuple)):
-                return [rebuilt(item, (*path, i)) for i, item in enumerate(x)]
-            if isinstance(x, dict):
-                return {key: rebuilt(item, (*path, key)) for key, item in x.items()}
-            return held.get(path, x if isinstance(x, SCALARS) else None)
-
-        return rebuilt(example, ())
+        found: Any = (held.get(at, x if isinstance(x, SCALARS) else None) for at, x in parts)
+        return map_aggregate(example, lambda _: next(found))

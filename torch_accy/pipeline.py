@@ -15,7 +15,6 @@ from torch_accy.lowering.plan import Plan
 from torch_accy.lowering.verify import verify_plan
 from torch_accy.options import Options
 from torch_accy.passes import simplify
-from torch_accy.passes.rounding import harden_conversions
 from torch_accy.program import Program
 from torch_accy.runtime.executor import Executor
 from torch_accy.target import FIRST_ARCH, find_target
@@ -39,9 +38,7 @@ def make_plan(
             work_limit=options.work_limit,
         )
     with stage("simplify"):
-        if options.numerics == "eager":
-            graph = harden_conversions(graph)
-        graph = simplify(graph)
+        graph = simplify(graph, rounds=options.numerics == "eager")
         verify(graph)
     if log.isEnabledFor(logging.DEBUG):
         log.debug("%s", format_graph(graph))

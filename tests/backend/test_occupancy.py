@@ -3,7 +3,7 @@ import torch
 
 from tests.backend.helpers import steps_of
 from torch_accy import explain
-from torch_accy.report.occupancy import resident_warps, shortfalls
+from torch_accy.report.occupancy import room_for, shortfalls
 from torch_accy.target import TARGETS
 
 
@@ -22,12 +22,13 @@ from torch_accy.target import TARGETS
     ],
 )
 def test_resident_warps(target, threads, registers, shared_bytes, warps):
-    assert resident_warps(threads, registers, shared_bytes, TARGETS[target]) == warps
+    assert min(room_for(threads, registers, shared_bytes, TARGETS[target]).values()) == warps
 
 
 def test_a_shortfall_names_the_resource_that_runs_out():
     def reasons(blocks, registers, shared_bytes):
-        return list(shortfalls("row", blocks, 256, registers, shared_bytes, TARGETS["h100"]))
+        room = room_for(256, registers, shared_bytes, TARGETS["h100"])
+        return list(shortfalls("row", blocks, room, TARGETS["h100"]))
 
     assert reasons(264, 128, 100_000) == []
     assert ["263 blocks for 132" in why for why in reasons(263, 128, 0)] == [True]

@@ -13,7 +13,7 @@ from torch_accy.ir.builder import Builder
 from torch_accy.ir.evaluate import Evaluation, philox
 from torch_accy.ir.graph import Graph, Type
 from torch_accy.ir.printer import format_graph
-from torch_accy.ir.symbols import Binding, bindings, python_source
+from torch_accy.ir.symbols import Read, bindings, python_source
 from torch_accy.ir.verify import verify
 
 a, b = sympy.symbols("a b", integer=True)
@@ -63,7 +63,7 @@ def test_printed_form():
 
 def test_symbols_come_from_sizes_and_strides_and_intermediates_are_kept():
     graph = built(lambda g, x: g.store(g.add(x, a * b), [3, 1]), (a, 3), (b, 1))
-    assert bindings(graph) == (Binding(a, 0, "size", 0), Binding(b, 0, "stride", 0))
+    assert bindings(graph) == {a: Read((0,), "size", (0,)), b: Read((0,), "stride", (0,))}
     run = Evaluation(graph, [torch.zeros(2, 5)[:, :3]])
     assert run.values[graph.nodes[1].result].unique().tolist() == [10]
 

@@ -1,21 +1,7 @@
-"""What each ATen op means in the accy graph. Importing a family registers its rules."""
+"""What each ATen op means in the accy graph. Importing a family's file registers its rules."""
 
-from torch_accy.aten import (  # noqa: F401
-    activations,
-    bags,
-    creation,
-    foreach,
-    fractional,
-    indexing,
-    movement,
-    normalisation,
-    pointwise,
-    pooling,
-    products,
-    random,
-    redraw,
-    reductions,
-    sampling,
-    scatter,
-    special,
-)
+import importlib
+import pkgutil
+
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")

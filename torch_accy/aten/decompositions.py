@@ -13,15 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_accy import torch_private
 from torch_accy.aten import calls, strided
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.ir.dtypes import INTEGERS, computed_as
-from torch_accy.torch_private import (
-    core_aten_decompositions,
-    get_decompositions,
-    suggest_memory_format,
-)
 
 # Beyond those of core ATen.
 _ALSO = """
@@ -43,7 +39,9 @@ _NOT_LIBRARY = {"aten.linalg_cross"}
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     extra = [getattr(aten, name) for name in _ALSO.split() if hasattr(aten, name)]
-    offered = {**core_aten_decompositions(), **get_decompositions(extra)}
+    offered = dict(torch_private.core_aten_decompositions()) | torch_private.get_decompositions(
+        extra
+    )
     for mode, rank in itertools.product(("reflection", "replication"), (2, 3)):
         pad = getattr(aten, f"{mode}_pad{rank}d").default
         offered[pad] = _in_eagers_layout(offered[pad], rank + 2)
@@ -69,7 +67,7 @@ def _in_eagers_layout(pad: Callable[..., Tensor], rank: int) -> Callable[..., Te
 
     def padded(x: Tensor, sizes: Any) -> Tensor:
         y, is_kept = pad(x, sizes), x.device.type == "cpu" and x.dim() == rank
-        return y.contiguous(memory_format=suggest_memory_format(x)) if is_kept else y
+        return y.contiguous(memory_format=torch_private.suggest_memory_format(x)) if is_kept else y
 
     return padded
 

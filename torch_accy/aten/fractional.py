@@ -1,7 +1,6 @@
 """Fractional max pooling, whose windows lie where random numbers put them."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from torch_accy.aten.builder import AtenBuilder, resized
 from torch_accy.aten.pooling import max_pool
 from torch_accy.aten.registry import Decline, rule
 from torch_accy.aten.scatter import put_at
-from torch_accy.ir import Arg, Size, Value, ew
+from torch_accy.ir import Arg, Shape, Size, Value, ew
 from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.sizes import product
 
@@ -44,12 +43,7 @@ class Fractional:
 
 
 def pool(
-    rank: int,
-    g: AtenBuilder,
-    x: Value,
-    widths: Sequence[Size],
-    counts: Sequence[Size],
-    draws: Value,
+    rank: int, g: AtenBuilder, x: Value, widths: Shape, counts: Shape, draws: Value
 ) -> tuple[Value, Value]:
     planes = x.shape[:-rank]
     draws = g.slice(draws, 0, 0, planes[0] if len(planes) == 2 else 1)

@@ -3,12 +3,9 @@
 Nothing here asks a SymInt a question, so nothing adds a guard.
 """
 
-import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -16,23 +13,10 @@ import torch
 from torch_accy.aten.builder import AtenBuilder
 from torch_accy.ir import Shape, Size, Value, ops
 from torch_accy.ir.sizes import floor_div, normal, symbols_of
+from torch_accy.ir.symbols import Path, Read, layout_reads
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
-Path = tuple[int | str, ...]
-
-
-@dataclass(frozen=True)
-class Read:
-    """Finds a number in what a call returns."""
-
-    path: Path = ()
-    part: Literal["value", "size", "stride"] = "value"
-    dims: tuple[int, ...] = ()
-
-    def __call__(self, returned: Any) -> Any:
-        found = functools.reduce(operator.getitem, self.path, returned)
-        return found if self.part == "value" else getattr(found, self.part)(*self.dims)
 
 
 def same(x: Any) -> Any:
@@ -48,9 +32,8 @@ class HostScalars:
     """The symbols of one graph: which have a value so far, and what they were while tracing."""
 
     def __init__(self, g: AtenBuilder) -> None:
-        self.hints = g.hints
+        self.g, self.hints = g, g.hints
         self.bound: set[sympy.Symbol] = set()
-        self._g = g
         self._renamed: list[tuple[sympy.Expr, sympy.Symbol]] = []
         self._numbers = itertools.count()
 
@@ -78,25 +61,19 @@ class HostScalars:
 
     def sources(self, example: Any, path: Path = ()) -> Iterator[tuple[Any, Read]]:
         """The symbolic scalars that can be read off a traced tensor or scalar."""
-        found = [(example, Read(path))]
+        found: Iterable[tuple[Any, Read]] = [(example, Read(path))]
         if isinstance(example, torch.Tensor):
             strides = example.stride() if example.layout == torch.strided else ()
-            found = [(n, Read(path, "size", (dim,))) for dim, n in enumerate(example.shape)]
-            found += [(n, Read(path, "stride", (dim,))) for dim, n in enumerate(strides)]
+            found = layout_reads(path, example.shape, strides)
         return ((x, read) for x, read in found if isinstance(x, SYMBOLIC))
 
-    def call(
-        self,
-        target: Callable[..., Any],
-        args: Sequence[Any],
-        binds: Sequence[tuple[sympy.Symbol, Read]],
-        operands: Sequence[Value] = (),
+    def bind(
+        self, binds: Mapping[sympy.Symbol, Read], target: Any, arg: Any, *operands: Value
     ) -> None:
         """Adds a host call that is there only for the symbols that it binds."""
-        name = getattr(target, "__name__", "read")
-        call = ops.Call(target, name, "host", tuple(args), {}, (), tuple(binds))
-        self._g.add_node(call, operands, ())
-        self.bound.update(symbol for symbol, _ in binds)
+        call = ops.Call(target, target.__name__, "host", (arg,), {}, (), tuple(binds.items()))
+        self.g.add_node(call, operands, ())
+        self.bound.update(binds)
 
     def claim(
         self, sources: Iterable[tuple[Any, Read]], *, is_data: bool = False
@@ -132,10 +109,10 @@ class HostScalars:
                 if is_data and expr != holder:
                     args = holder, expr
                     check = ops.Call(expect, "expect", "host", args, paths=(), effect="ordered")
-                    self._g.add_node(check, (), ())
+                    self.g.add_node(check, (), ())
                 continue
             if isinstance(x, torch.SymBool):  # traced as `unknown == 1`
-                self.call(int, [holder], [(symbol, Read()) for symbol in expr.free_symbols])
+                self.bind(dict.fromkeys(expr.free_symbols, Read()), int, holder)
                 continue
             unbound = expr.free_symbols - self.bound
             offset, varying = expr.as_independent(*unbound, as_Add=True)
@@ -144,7 +121,7 @@ class HostScalars:
                 compound, unknown = unknown, self.fresh(integer=True, nonnegative=True)
                 self._renamed.append((compound, unknown))
             value = floor_div(holder - offset, normal(scale))
-            self.call(int, [value], [(unknown, Read())])
+            self.bind({unknown: Read()}, int, value)
             if symbols_of([value]) <= self.hints.keys():
                 self.hints[unknown] = int(value.subs(self.hints))
 
@@ -152,5 +129,5 @@ class HostScalars:
         """A 0-d tensor on the host, as a constant that reaches kernels as an argument."""
         real = dtype.is_floating_point
         symbol = self.fresh(real=True) if real else self.fresh(integer=True)
-        self.call(float if real else int, [ops.Operand(0)], [(symbol, Read())], [tensor])
-        return self._g.constant(symbol, dtype)
+        self.bind({symbol: Read()}, float if real else int, ops.Operand(0), tensor)
+        return self.g.constant(symbol, dtype)

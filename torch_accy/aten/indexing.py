@@ -8,13 +8,15 @@ from torch_accy.aten.builder import AtenBuilder
 from torch_accy.aten.registry import LeaveToLibrary, aten, rule
 from torch_accy.ir import Shape, Size, Value, ew
 
+Subscript = Sequence[Value | None]  # None takes a dimension whole
+
 
 def from_the_end(g: AtenBuilder, index: Value, size: Size) -> Value:
     """Wraps negative indices once. One below `-size` stays negative, and so is refused."""
     return g.select(g.apply(ew.LT, index, 0), g.add(index, size), index)
 
 
-def advanced_indices(g: AtenBuilder, shape: Shape, given: Sequence[Value | None]) -> list[Value]:
+def advanced_indices(g: AtenBuilder, shape: Shape, given: Subscript) -> list[Value]:
     """Full indices for `x[given]`, where x has this shape."""
     tensors = {dim: index for dim, index in enumerate(given) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in tensors.values()):
@@ -41,7 +43,7 @@ def rows_at(g: AtenBuilder, shape: Shape, dim: int, index: Value) -> list[Value]
 
 
 @rule(aten.index.Tensor, aten._unsafe_index)
-def index(g: AtenBuilder, x: Value, indices: Sequence[Value | None]) -> Value:
+def index(g: AtenBuilder, x: Value, indices: Subscript) -> Value:
     return g.gather(x, advanced_indices(g, x.shape, indices))
 
 

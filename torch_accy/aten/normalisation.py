@@ -64,21 +64,14 @@ def _standardise(g: AtenBuilder, x: Value, axes: Axes, eps: Arg) -> tuple[Value,
 
 
 def _norm_backward(
-    g: AtenBuilder,
-    grad: Value,
-    x: Value,
-    statistics: tuple[Maybe, Value],
-    axes: Axes,
-    weight: Maybe,
-    shared: Axes,
+    g: AtenBuilder, grad: Value, x: Value, saved: Sequence[Any], axes: Axes, shared: Axes
 ) -> tuple[Value, Value, Value]:
-    """The gradients of the input, weight and bias, given the mean (if any) and `1 / std`.
+    """The gradients of the input, weight and bias. `saved` begins with mean, `1 / std` and weight.
 
     Statistics are taken over `axes`, and parameters are shared along `shared`.
     """
-    x = g.widen(x)
+    x, (mean, rstd, weight, *_) = g.widen(x), saved
     grad = g.promote(grad, x.dtype)
-    mean, rstd = statistics
     rstd = _like(g, x, rstd, kept_shape(x, axes))
     unit = g.mul(g.sub(x, _like(g, x, mean, rstd.shape)) if mean else x, rstd)
     pull = _affine(g, grad, weight, None, kept_shape(x, shared))
@@ -106,18 +99,9 @@ def layer_norm(
 
 
 @rule(aten.native_layer_norm_backward)
-def layer_norm_backward(
-    g: AtenBuilder,
-    grad: Value,
-    x: Value,
-    shape: Sequence[Size],
-    mean: Maybe,
-    rstd: Value,
-    weight: Maybe,
-    *_: object,
-) -> tuple[Value, Value, Value]:
+def layer_norm_backward(g: AtenBuilder, grad: Value, x: Value, shape: Shape, *saved: Any) -> Any:
     axes = _last(x, shape)
-    return _norm_backward(g, grad, x, (mean, rstd), axes, weight, _others(x, axes))
+    return _norm_backward(g, grad, x, saved, axes, _others(x, axes))
 
 
 @rule("aten._fused_rms_norm")
@@ -130,10 +114,8 @@ def rms_norm(
 
 
 @rule("aten._fused_rms_norm_backward")
-def rms_norm_backward(
-    g: AtenBuilder, grad: Value, x: Value, shape: Sequence[Size], *rest: Any
-) -> tuple[Value, Value]:
-    return layer_norm_backward(g, grad, x, shape, None, *rest)[:2]
+def rms_norm_backward(g: AtenBuilder, grad: Value, x: Value, shape: Shape, *saved: Any) -> Any:
+    return layer_norm_backward(g, grad, x, shape, None, *saved)[:2]
 
 
 # Over groups of channels
@@ -154,74 +136,46 @@ def group_norm(
 
 
 @rule(aten.native_group_norm_backward)
-def group_norm_backward(
-    g: AtenBuilder, grad: Value, x: Value, mean: Value, rstd: Value, weight: Maybe, *rest: Any
-) -> tuple[Value, ...]:
-    shape, (grad, x) = x.shape, (_grouped(g, y, *rest[:4]) for y in (grad, x))
-    grad_x, *of_parameters = _norm_backward(g, grad, x, (mean, rstd), (2, 3), weight, (0, 3))
+def group_norm_backward(g: AtenBuilder, grad: Value, x: Value, *rest: Any) -> tuple[Value, ...]:
+    saved, sizes = rest[:3], rest[3:7]
+    shape, (grad, x) = x.shape, (_grouped(g, y, *sizes) for y in (grad, x))
+    grad_x, *of_parameters = _norm_backward(g, grad, x, saved, (2, 3), (0, 3))
     return g.reshape(grad_x, shape), *of_parameters
 
 
 # Over everything but the channel
 
 
-@rule(aten._native_batch_norm_legit_functional)
-def batch_norm(
-    g: AtenBuilder,
-    x: Value,
-    weight: Maybe,
-    bias: Maybe,
-    running_mean: Maybe,
-    running_variance: Maybe,
-    training: bool,
-    momentum: Any,
-    eps: Arg,
-) -> tuple[Maybe, ...]:
-    """The result, the mean and `1 / std` that made it, and the new running statistics."""
+@rule(aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats)
+def batch_norm(g: AtenBuilder, x: Value, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    """The result, the mean and `1 / std` that made it, and any running statistics, updated."""
+    *running, training, momentum, eps = rest
     x, axes = g.widen(x), _others(x, [1])
     shape, n = kept_shape(x, axes), count(x, axes)
-    running = [y and _like(g, x, y, shape) for y in (running_mean, running_variance)]
+    running = [y and _like(g, x, y, shape) for y in running]
     if training:
         mean, squares = g.moments(x, axes)
         variance = g.div(squares, n)
         running = [
             old and g.add(g.mul(old, 1 - momentum), g.mul(new, momentum))
-            for old, new in zip(running, (mean, g.div(squares, n - 1)), strict=True)
+            for old, new in zip(running, (mean, g.div(squares, n - 1)), strict=False)
         ]
     else:
-        assert running[0] and running[1]
-        mean, variance = running[0], running[1]
+        mean, variance = running
     rstd = _rstd(g, variance, eps)
     y = g.mul(g.sub(x, mean), _affine(g, rstd, weight, None, shape))
     return _affine(g, y, None, bias, shape), mean, rstd, *running
 
 
-@rule(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(g: AtenBuilder, *args: Any) -> tuple[Maybe, ...]:
-    x, weight, bias, training, momentum, eps = args
-    return batch_norm(g, x, weight, bias, None, None, training, momentum, eps)[:3]
-
-
 @rule(aten._native_batch_norm_legit_no_training)
-def batch_norm_in_evaluation(g: AtenBuilder, *args: Any) -> tuple[Maybe, ...]:
-    x, weight, bias, mean, variance, momentum, eps = args
-    return batch_norm(g, x, weight, bias, mean, variance, False, momentum, eps)[:3]
+def batch_norm_in_evaluation(g: AtenBuilder, *args: Any) -> Any:
+    *tensors, momentum, eps = args
+    return batch_norm(g, *tensors, False, momentum, eps)[:3]
 
 
 @rule(aten.native_batch_norm_backward)
-def batch_norm_backward(
-    g: AtenBuilder,
-    grad: Value,
-    x: Value,
-    weight: Maybe,
-    running_mean: Value,
-    running_variance: Value,
-    mean: Value,
-    rstd: Value,
-    training: bool,
-    eps: Arg,
-    wanted: Sequence[bool],
-) -> tuple[Value, Value, Value]:
+def batch_norm_backward(g: AtenBuilder, grad: Value, x: Value, weight: Maybe, *rest: Any) -> Any:
+    running_mean, running_variance, mean, rstd, training, eps, _ = rest
     x, axes = g.widen(x), _others(x, [1])
     grad, shape = g.promote(grad, x.dtype), kept_shape(x, axes)
     if not training:

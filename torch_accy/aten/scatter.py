@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torch_accy.aten.builder import AtenBuilder, resized
-from torch_accy.aten.indexing import advanced_indices, from_the_end, rows_at
+from torch_accy.aten.indexing import Subscript, advanced_indices, from_the_end, rows_at
 from torch_accy.aten.registry import Decline, LeaveToLibrary, aten, rule
 from torch_accy.aten.segments import sum_by_index
 from torch_accy.ir import Arg, Size, Type, Value, ew, ops
@@ -65,7 +66,7 @@ def _reduce_into(
     indices: Sequence[Value],
     updates: Value,
     dim: int,
-    reduce: str | None,
+    reduce: str | None = None,
     include_self: bool = True,
 ) -> Value:
     if reduce is None:
@@ -103,7 +104,7 @@ def _multiply_into(g: AtenBuilder, base: Value, dim: int, index: Value, updates:
 # Along one dimension, with an index for each element
 
 
-@rule(aten.scatter)
+@rule(aten.scatter, aten.scatter_reduce)
 def scatter(
     g: AtenBuilder,
     base: Value,
@@ -129,7 +130,6 @@ def scatter(
     return _reduce_into(g, base, indices, updates, dim, reduce, include_self)
 
 
-rule(aten.scatter_reduce)(scatter)
 rule(aten.scatter_add)(functools.partial(scatter, reduce="add"))
 
 
@@ -144,23 +144,14 @@ def _put_where(g: AtenBuilder, base: Value, hit: Value, updates: Value, accumula
 # Along one dimension, with an index for each slice
 
 
-@rule(aten.index_reduce)
+@rule(aten.index_reduce, aten.index_copy)
 def index_reduce(
-    g: AtenBuilder,
-    base: Value,
-    dim: int,
-    index: Value,
-    source: Value,
-    reduce: str | None,
-    include_self: bool = True,
+    g: AtenBuilder, base: Value, dim: int, index: Value, source: Value, *how: Any, **options: Any
 ) -> Value:
     base = g.at_least_1d(base)
     indices = rows_at(g, base.shape, dim % base.rank, g.at_least_1d(index))
     updates = g.reshape(source, indices[0].shape)
-    return _reduce_into(g, base, indices, updates, dim % base.rank, reduce, include_self)
-
-
-rule(aten.index_copy)(functools.partial(index_reduce, reduce=None))
+    return _reduce_into(g, base, indices, updates, dim % base.rank, *how, **options)
 
 
 def _is_better_sorted(g: AtenBuilder, base: Value, index: Value) -> bool:
@@ -213,11 +204,7 @@ def embedding_backward(
 
 @rule(aten.index_put, aten._unsafe_index_put)
 def index_put(
-    g: AtenBuilder,
-    base: Value,
-    given: Sequence[Value | None],
-    values: Value,
-    accumulate: bool = False,
+    g: AtenBuilder, base: Value, given: Subscript, values: Value, accumulate: bool = False
 ) -> Value:
     (dim, first), *others = [(dim, index) for dim, index in enumerate(given) if index is not None]
     values = g.convert(values, base.dtype)

@@ -45,21 +45,16 @@ class Storage:
         self._recent: list[Buffer] = []  # allocated since the last call that mutates
         self._at_start: dict[Value, Tracked] = {}  # values that begin a buffer already in memory
 
-    def allocate(
-        self,
-        value: Value,
-        type_: Type | None,
-        offset: Size,
-        *,
-        escapes: bool,
-        memory: Value | None = None,
-    ) -> Tracked:
-        buffer = Buffer(value, type_, offset, self._g.origin, escapes, memory)
-        op = memory and memory.node.op
-        is_given = isinstance(op, (ops.Input, ops.Write, ops.Captured))
-        buffer.is_foreign = op.aliases if isinstance(op, ops.Call) else is_given
-        self._recent.append(buffer)
-        return self.alias(value, type_, offset, buffer)
+    def allocate(self, x: Value, type_: Type | None, offset: Size, *, escapes: bool) -> Tracked:
+        """A computed tensor, which is stored when something needs it in memory."""
+        self._recent.append(buffer := Buffer(x, type_, offset, self._g.origin, escapes))
+        return self.alias(x, type_, offset, buffer)
+
+    def adopt(self, x: Value, offset: Size, memory: Value) -> Tracked:
+        """A tensor that lies in `memory` already."""
+        is_foreign = not isinstance(op := memory.node.op, ops.Call) or op.aliases
+        buffer = Buffer(x, memory.type, offset, self._g.origin, True, memory, is_foreign=is_foreign)
+        return self.alias(x, memory.type, offset, buffer)
 
     def alias(self, value: Value, type_: Type | None, offset: Size, buffer: Buffer) -> Tracked:
         tensor = Tracked(value, type_, offset, buffer, buffer.version)

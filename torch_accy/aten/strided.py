@@ -6,20 +6,21 @@ each call. The offsets within a buffer that the graph computes are those that we
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_accy.aten.builder import AtenBuilder
-from torch_accy.aten.host import HostScalars, Read
-from torch_accy.aten.registry import Decline, aten
+from torch_accy.aten.host import HostScalars
+from torch_accy.aten.registry import Decline, LeaveToLibrary, aten
 from torch_accy.aten.storage import Buffer, Storage, Tracked
-from torch_accy.ir import Size, Type, Value, ops
+from torch_accy.ir import Builder, Size, Type, Value, ops
 from torch_accy.ir.sizes import at_most, dense_strides, normal
+from torch_accy.ir.symbols import Read
 
-# The importer handles these itself, as a rule sees values and not storage.
-OPS = (aten.as_strided.default, aten.as_strided_scatter.default)
-_VIEW = ops.Call(OPS[0], "aten.as_strided", "host", (ops.Operand(0),), aliases=True)
+_VIEW = ops.Call(
+    aten.as_strided.default, "aten.as_strided", "host", (ops.Operand(0),), aliases=True
+)
 
 
 def whole_storage(x: Tensor) -> tuple[Tensor, int]:
@@ -28,19 +29,17 @@ def whole_storage(x: Tensor) -> tuple[Tensor, int]:
     return x.as_strided([length], [1], 0), int(x.storage_offset())
 
 
-def as_strided_scatter(
-    g: AtenBuilder,
-    host: HostScalars,
-    storage: Storage,
-    result: tuple[Type, Size],
-    base: Tracked,
-    part: Tracked,
-    sizes: object,
-    strides: Sequence[Size],
-    offset: Size = None,
-) -> Tracked:
+def _view(_: HostScalars, storage: Storage, type_: Type, lies_at: Size, args: Any) -> Tracked:
+    buffer, offset = args[0].buffer, (*args, None)[3]
+    if offset is not None and buffer.is_foreign:
+        raise LeaveToLibrary
+    return storage.alias(storage.view(buffer, type_, lies_at), type_, lies_at, buffer)
+
+
+def _scatter(host: HostScalars, storage: Storage, type_: Type, lies_at: Size, args: Any) -> Tracked:
     """As in ATen, the result lies in a copy of the base's whole storage, where the base lay."""
-    (type_, traced_offset), buffer = result, base.buffer
+    base, part, _, strides, *given = args
+    g, buffer, offset = host.g, base.buffer, next(iter(given), None)
     updates = g.convert(storage.value(part), type_.dtype)
     if buffer.is_foreign:
         length, start = (host.fresh(integer=True, nonnegative=True) for _ in range(2))
@@ -63,12 +62,16 @@ def as_strided_scatter(
             at = g.add(at, g.mul(g.iota(updates.shape, dim), step))
         flat = g.scatter(flat, [at], updates)
     copy = storage.allocate(flat, Type(flat.dtype, flat.shape, (1,)), buffer.offset, escapes=True)
-    if not buffer.is_foreign and traced_offset == base.offset:  # tracing may lose the offset
+    if not buffer.is_foreign and lies_at == base.offset:  # tracing may lose the offset
         x = storage.view(copy.buffer, type_, base.offset)
         return storage.alias(x, type_, base.offset, copy.buffer)
     call = replace(_VIEW, args=(*_VIEW.args, type_.shape, type_.strides, start))
     x = g.add_node(call, [storage.in_memory(copy)], [type_]).result
-    return storage.allocate(x, type_, traced_offset, escapes=True, memory=x)
+    return storage.adopt(x, lies_at, x)
+
+
+# A rule sees values and not storage. These take the traced type and offset, and the arguments.
+OPS = {aten.as_strided.default: _view, aten.as_strided_scatter.default: _scatter}
 
 
 def _span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
@@ -77,7 +80,7 @@ def _span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     return normal(1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
 
 
-def _in_storage_order(g: AtenBuilder, storage: Storage, buffer: Buffer) -> Value:
+def _in_storage_order(g: Builder, storage: Storage, buffer: Buffer) -> Value:
     """A computed buffer in one dimension. It need not be stored for that, unless it has gaps."""
     assert buffer.type is not None and buffer.type.strides is not None
     x, layout = buffer.contents, buffer.type.strides

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from torch_accy.aten import calls
-from torch_accy.aten.host import SCALARS, Path
+from torch_accy.aten.host import SCALARS
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten
 from torch_accy.ir.dtypes import STORED
 from torch_accy.ir.sizes import most_terms
-from torch_accy.ir.symbols import leaves
+from torch_accy.ir.symbols import Path, leaves
 from torch_accy.torch_private import disable_current_modes
 
 # A literal with more elements than this is not searched for being one repeated value.

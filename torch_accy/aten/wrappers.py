@@ -88,9 +88,7 @@ def _is_new(node: fx.Node) -> bool:
 
 def _custom_op(in_place: Sequence[int], op: Any, **kwargs: Any) -> Any:
     copied = tuple(n for n in range(len(kwargs["_all_bases"])) if n not in in_place)
-    return torch.ops.higher_order.auto_functionalized_v2(
-        op, _only_clone_these_bases=copied, **kwargs
-    )
+    return getattr(torch.ops.higher_order, _CUSTOM_OP)(op, _only_clone_these_bases=copied, **kwargs)
 
 
 def _triton_kernel(in_place: Sequence[str], tensors_to_clone: Sequence[str], **kwargs: Any) -> Any:

@@ -29,7 +29,7 @@ def with_checks(plan: Plan) -> Plan:
         for operand, number in claim.operands.items():
             due[number].append((claim, operand))
 
-    places, symbols = dict(plan.places), [binding.symbol for binding in bindings(plan.graph)]
+    places, symbols = dict(plan.places), list(bindings(plan.graph))
     copies: dict[tuple[int, Value], Value] = {}
     timeline: list[tuple[Step, Lifetime]] = []
 

@@ -35,11 +35,7 @@ class Evaluation:
         self.values: dict[Value, Any] = {
             x: arg for x, arg in zip(graph.inputs, args, strict=True) if isinstance(x, Value)
         }
-        self.symbols: dict[str, Any] = {}
-        for binding in bindings(graph):
-            arg = args[binding.position]
-            found = arg if binding.part == "value" else getattr(arg, binding.part)(binding.dim)
-            self.symbols[binding.symbol.name] = found
+        self.symbols = {symbol.name: read(args) for symbol, read in bindings(graph).items()}
         self._writes: list[tuple[Tensor, Tensor]] = []
         with torch.no_grad():
             for node in graph.nodes:

@@ -1,7 +1,9 @@
 """Where the host gets each symbol from, and how it computes with them."""
 
+import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,32 +14,38 @@ from torch_accy.ir import ops
 from torch_accy.ir.graph import Graph, Node, Value
 from torch_accy.ir.sizes import Size, symbols_of
 
+Path = tuple[int | str, ...]
+
 
 @dataclass(frozen=True)
-class Binding:
-    """`symbol` is the input at `position`, or that input's size or stride along `dim`."""
+class Read:
+    """Finds a number in a graph's arguments, or in what a call returns."""
 
-    symbol: sympy.Symbol
-    position: int
-    part: Literal["value", "size", "stride"]
-    dim: int
+    path: Path = ()
+    part: Literal["value", "size", "stride"] = "value"
+    dims: tuple[int, ...] = ()
+
+    def __call__(self, tree: Any) -> Any:
+        found = functools.reduce(operator.getitem, self.path, tree)
+        return found if self.part == "value" else getattr(found, self.part)(*self.dims)
 
 
-def bindings(graph: Graph) -> tuple[Binding, ...]:
-    """One binding for each symbol that no call binds."""
-    candidates: list[Binding] = []
-    for position, given in enumerate(graph.inputs):
-        if not isinstance(given, Value):
-            candidates.append(Binding(given, position, "value", 0))
-        elif given.type is not None:
-            sizes, strides = enumerate(given.shape), enumerate(given.type.strides or ())
-            candidates += [Binding(size, position, "size", dim) for dim, size in sizes]
-            candidates += [Binding(stride, position, "stride", dim) for dim, stride in strides]
-    first: dict[sympy.Symbol, Binding] = {}
-    for candidate in candidates:
-        if isinstance(candidate.symbol, sympy.Symbol):
-            first.setdefault(candidate.symbol, candidate)
-    return tuple(first.values())
+def layout_reads(path: Path, shape: Sequence[Any], strides: Any) -> Iterator[tuple[Any, Read]]:
+    """Each size and stride of the tensor at `path`."""
+    yield from ((n, Read(path, "size", (dim,))) for dim, n in enumerate(shape))
+    yield from ((n, Read(path, "stride", (dim,))) for dim, n in enumerate(strides))
+
+
+def bindings(graph: Graph) -> dict[sympy.Symbol, Read]:
+    """Where the arguments first give each symbol that no call binds."""
+    first: dict[Size, Read] = {}
+    for at, x in enumerate(graph.inputs):
+        if not isinstance(x, Value):
+            first.setdefault(x, Read((at,)))
+        elif x.type is not None:
+            for size, read in layout_reads((at,), x.shape, x.type.strides or ()):
+                first.setdefault(size, read)
+    return {size: read for size, read in first.items() if isinstance(size, sympy.Symbol)}
 
 
 def leaves(tree: object) -> Iterator[Any]:
@@ -59,8 +67,8 @@ def symbols_in(node: Node) -> set[sympy.Symbol]:
 
 # Functions go by their names, which torch's private ones share with sympy's where both exist.
 _INFIX = {
-    name: operator
-    for operator, names in {
+    name: sign
+    for sign, names in {
         "+": "Add",
         "*": "Mul",
         "//": "FloorDiv CleanDiv",
@@ -116,8 +124,8 @@ def python_source(expr: Size) -> str:
             divide = "//" if expr.is_integer else "/"
             return f"({python_source(numerator)} {divide} {python_source(denominator)})"
     args = [python_source(arg) for arg in expr.args]
-    if operator := _INFIX.get(name) or getattr(expr, "rel_op", None):
-        return f"({f' {operator} '.join(args)})"
+    if sign := _INFIX.get(name) or getattr(expr, "rel_op", None):
+        return f"({f' {sign} '.join(args)})"
     if name in _FORMS:
         return _FORMS[name].format(*args, all=", ".join(args))
     if name.startswith(_MATH_PREFIX):

@@ -24,7 +24,7 @@ _KEEP_SHAPE = (ops.Convert, ops.Bitcast, ops.Reverse, ops.Scatter, ops.Scan, ops
 
 def verify(graph: Graph) -> None:
     defined: set[Value] = set()
-    bound = {binding.symbol for binding in bindings(graph)}
+    bound = set(bindings(graph))
     for node in graph.nodes:
         try:
             _require(defined.issuperset(node.operands), "an operand is not defined before its use")

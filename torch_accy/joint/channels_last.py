@@ -4,6 +4,7 @@ Given another layout, cuDNN transposes each operand and result itself. Our kerne
 convolutions write either layout alike, so copies remain only for weights and at the graph's edges.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -66,9 +67,5 @@ def _is_at_the_edge(node: fx.Node) -> bool:
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    step = 1
-    for dim in reversed(_ORDER):
-        if not equal(x.shape[dim], 1) and not equal(x.stride(dim), step):
-            return False
-        step *= x.shape[dim]
-    return True
+    steps = {dim: math.prod(x.shape[d] for d in _ORDER[n + 1 :]) for n, dim in enumerate(_ORDER)}
+    return all(equal(x.shape[dim], 1) or equal(x.stride(dim), step) for dim, step in steps.items())

@@ -11,19 +11,9 @@ from torch_accy.aten import redraw
 from torch_accy.aten.origins import op_name
 from torch_accy.aten.registry import aten, find_rule
 from torch_accy.aten.traced import example_of, obstacle
-from torch_accy.joint.edit import (
-    Emitter,
-    argument,
-    backward_nodes,
-    calls_to,
-    is_checkpointed,
-    is_kept,
-    never_recompute,
-    never_save,
-    operand,
-    results,
-    usual,
-)
+from torch_accy.ir.symbols import leaves
+from torch_accy.joint import edit
+from torch_accy.joint.edit import Emitter, argument, operand, results, usual
 from torch_accy.target import Target
 
 # Instructions for each value, counted in the machine code of a dropout's backward.
@@ -33,21 +23,21 @@ _MOST_OPS = 32  # that are searched for what shares a kernel with a mask
 
 
 def redraw_masks(graph: fx.Graph, device: torch.device, target: Target) -> None:
-    backward = backward_nodes(graph)
-    dropouts = [x for x in calls_to(graph, aten.native_dropout.default) if _can_redraw(x, device)]
-    chosen = [x for x in dropouts if x not in backward and _should_redraw(x, backward, target)]
+    backward = edit.backward_nodes(graph)
+    dropouts = (x for x in edit.calls_to(graph, aten.native_dropout.default) if x not in backward)
+    chosen = [x for x in dropouts if _can_redraw(x, device) and _should_redraw(x, backward, target)]
     if not chosen:
         return
     seed = Emitter(chosen[0])(redraw.SEED, device)
     seed.meta.pop("recompute", None)
     seed.meta["partitioner_tag"] = "must_be_in_forward"  # a second seed would give other masks
-    never_recompute(seed)
+    edit.never_recompute(seed)
     for number, node in enumerate(chosen):
         emit, x, chance = Emitter(node), operand(node), 1 - argument(node, "p")
         mask = emit(redraw.MASK, seed, emit.shape(x), number, chance)
         result = emit(aten.native_dropout_backward.default, x, mask, 1 / chance)
-        never_save(mask)
-        never_recompute(result)
+        edit.never_save(mask)
+        edit.never_recompute(result)
         for position, new in enumerate((result, mask)):
             new.meta["val"] = example_of(node)[position]
             for old in results(node, position):
@@ -64,7 +54,7 @@ def keep_draws(graph: fx.Graph) -> None:
     if (budget := torch_private.memory_budget()) < 1:
         for node in graph.nodes:
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                never_recompute(node)
+                edit.never_recompute(node)
                 node.meta.setdefault("memory_budget", budget or sys.float_info.min)
 
 
@@ -83,15 +73,15 @@ def describe_repeated_draws(graph: fx.Graph) -> None:
 
 def _can_redraw(node: fx.Node, device: torch.device) -> bool:
     p, is_training = argument(node, "p"), argument(node, "train") is not False
-    has_kernel = not obstacle(example_of(operand(node)), device)
-    return has_kernel and is_training and isinstance(p, float) and 0 < p < 1 and not is_kept(node)
+    drops_some = is_training and isinstance(p, float) and 0 < p < 1
+    return drops_some and not obstacle(example_of(operand(node)), device) and not edit.is_kept(node)
 
 
 def _should_redraw(node: fx.Node, backward: set[fx.Node], target: Target) -> bool:
     """By the time for each value in forward's kernel and in backward's. Forward always draws."""
     readers = [user for mask in results(node, 1) for user in mask.users if user in backward]
-    if is_checkpointed(node) or not readers:
-        return is_checkpointed(node)
+    if edit.is_checkpointed(node) or not readers:
+        return edit.is_checkpointed(node)
     count = usual(example_of(operand(node)).numel())
     kernels = [_work(node, count, backward), *(_work(x, count, backward) for x in readers)]
 
@@ -110,8 +100,7 @@ def _work(start: fx.Node, count: int, backward: set[fx.Node]) -> tuple[int, int]
     be in. That is taken to be the ops with rules around it that have as many values."""
 
     def is_large(node: fx.Node) -> bool:
-        examples = example_of(node)
-        examples = examples if isinstance(examples, (tuple, list)) else [examples]
+        examples = leaves(example_of(node))
         return any(isinstance(x, Tensor) and usual(x.numel()) == count for x in examples)
 
     def fuses(node: fx.Node) -> bool:

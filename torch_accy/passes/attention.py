@@ -55,10 +55,9 @@ def _softmax_in(weights: Value) -> tuple[Node, list[Factor]] | None:
             continue
         for total in factors:
             if _divisor(total, x) is softmax:
-                rest = list(factors)
-                rest.remove(term)
-                rest.remove(total)
-                return softmax, rest
+                return softmax, [
+                    other for other in factors if other is not term and other is not total
+                ]
     return None
 
 

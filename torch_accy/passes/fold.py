@@ -1,7 +1,6 @@
 """Local rewrites that change no value: not a NaN, an infinity or the sign of a zero."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -25,12 +24,9 @@ _ABSORBING: dict[Op, set[str]] = {ew.MUL: {"0"}, ew.AND: {"False", "0"}, ew.OR: 
 _COMMUTATIVE = {ew.ADD, ew.MUL, ew.AND, ew.OR, ew.XOR}
 
 
-def fold(g: Builder, node: Node, operands: tuple[Value, ...]) -> Sequence[Value] | None:
-    folded = _folded(g, node, operands) if len(node.results) == 1 else None
-    return None if folded is None else [folded]
-
-
-def _folded(g: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+def fold(g: Builder, node: Node, operands: tuple[Value, ...]) -> Value | None:
+    if len(node.results) != 1:
+        return None
     y = node.result
     if not y.in_memory and y.numel == 0:
         return g.constant(0, y.dtype, y.shape)

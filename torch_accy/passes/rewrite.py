@@ -6,9 +6,9 @@ from typing import Any
 
 from torch_accy.ir import Builder, Graph, Node, Value, ops
 from torch_accy.ir.sizes import symbols_of
-from torch_accy.ir.symbols import symbols_in
+from torch_accy.ir.symbols import leaves, symbols_in
 
-Rule = Callable[[Builder, Node, tuple[Value, ...]], "Sequence[Value] | None"]
+Rule = Callable[[Builder, Node, tuple[Value, ...]], "Value | Sequence[Value] | None"]
 """Given an old node and its new operands, builds its new results. None copies the node."""
 
 
@@ -23,7 +23,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         if results is None:
             name = node.results[0].name if node.results else ""
             results = g.add_node(node.op, operands, [x.type for x in node.results], name).results
-        new.update(zip(node.results, results, strict=True))
+        new.update(zip(node.results, leaves(results), strict=True))
 
     def renewed(items: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(new[item] if isinstance(item, Value) else item for item in items)

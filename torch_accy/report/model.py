@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_accy.artifact import KernelSource, Launch
 from torch_accy.errors import Origin
-from torch_accy.report import occupancy
+from torch_accy.report.occupancy import LARGE_BYTES, TENSOR_CORE_KINDS, room_for, shortfalls
 from torch_accy.runtime import cubin
 from torch_accy.target import Target
 
@@ -53,25 +53,25 @@ class StepReport:
         return (code.registers, code.spill_bytes) if code else (None, None)
 
     @property
-    def resident_warps(self) -> int | None:
-        return occupancy.resident_warps(*self._footprint(self.kernel)) if self.kernel else None
+    def _room(self) -> dict[str, int]:
+        if self.kernel is None:
+            return {}
+        code = cubin.build(self.kernel, self.target.arch)
+        return room_for(self.kernel.threads, code.registers, code.shared_bytes, self.target)
 
     @property
     def low_occupancy(self) -> tuple[str, ...]:
         """Why a kernel that moves much has too few blocks or warps to fill the card, if it has."""
-        exempt = self.bytes <= occupancy.LARGE_BYTES or self.kind in occupancy.TENSOR_CORE_KINDS
-        if exempt or (run := self._running) is None:
+        exempt = self.bytes <= LARGE_BYTES or self.kind in TENSOR_CORE_KINDS
+        if exempt or self.blocks is None:
             return ()
-        return tuple(occupancy.shortfalls(self.kind, run.blocks, *self._footprint(run.source)))
-
-    def _footprint(self, kernel: KernelSource) -> tuple[int, int, int, Target]:
-        code = cubin.build(kernel, self.target.arch)
-        return kernel.threads, code.registers, code.shared_bytes, self.target
+        return tuple(shortfalls(self.kind, self.blocks, self._room, self.target))
 
     def to_dict(self) -> dict[str, Any]:
         registers, spill_bytes = self.resources
         plain = "kind name location bytes requested_bytes estimated_seconds held_bytes blocks"
-        return {key: getattr(self, key) for key in (*plain.split(), "resident_warps")} | {
+        return {key: getattr(self, key) for key in plain.split()} | {
+            "resident_warps": min(self._room.values(), default=None),
             "ops": list(self.ops),
             "source": self.kernel and self.kernel.text,
             "threads": self.kernel and self.kernel.threads,
@@ -93,6 +93,3 @@ class GraphReport:
     @property
     def bytes(self) -> int:
         return sum(step.bytes for step in self.steps)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"role": self.role, "steps": [step.to_dict() for step in self.steps]}

@@ -15,14 +15,7 @@ _REGISTER_GRAIN = 8
 _OWNED = {"row": "rows", "column": "columns", "scan": "scans", "segments": "segments"}
 
 
-def resident_warps(threads: int, registers: int, shared_bytes: int, target: Target) -> int:
-    """How many warps of a kernel one multiprocessor holds at once."""
-    return min(_limits(threads, registers, shared_bytes, target).values())
-
-
-def shortfalls(
-    kind: str, blocks: int, threads: int, registers: int, shared_bytes: int, target: Target
-) -> Iterator[str]:
+def shortfalls(kind: str, blocks: int, room: dict[str, int], target: Target) -> Iterator[str]:
     """Each way in which a large kernel leaves the card short of work, with its cause."""
     if blocks < WANTED_BLOCKS * target.multiprocessors:
         cause = (
@@ -31,14 +24,13 @@ def shortfalls(
             else "its schedule cuts the work into few tiles"
         )
         yield f"{blocks} blocks for {target.multiprocessors} multiprocessors, as {cause}"
-    limits = _limits(threads, registers, shared_bytes, target)
-    cause = min(limits, key=limits.__getitem__)
-    if limits[cause] < WANTED_WARPS:
-        yield f"{limits[cause]} resident warps on a multiprocessor, as {cause}"
+    cause = min(room, key=room.__getitem__)
+    if room[cause] < WANTED_WARPS:
+        yield f"{room[cause]} resident warps on a multiprocessor, as {cause}"
 
 
-def _limits(threads: int, registers: int, shared_bytes: int, target: Target) -> dict[str, int]:
-    """The warps, in whole blocks, that each resource has room for."""
+def room_for(threads: int, registers: int, shared_bytes: int, target: Target) -> dict[str, int]:
+    """The warps, in whole blocks, that each resource of a multiprocessor has room for."""
     warps = threads // _WARP
     taken = _WARP * _REGISTER_GRAIN * ceil_div(registers, _REGISTER_GRAIN)
     slots = 32 if target.arch < 80 else 64 if target.arch in (80, 90, 100, 103) else 48

@@ -43,10 +43,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         self._build()
+        graphs = [{"role": x.role, "steps": [s.to_dict() for s in x.steps]} for x in self.graphs]
         totals = "target launches bytes peak_bytes estimated_seconds compile_seconds".split()
         return {key: getattr(self, key) for key in totals} | {
             "graph_breaks": [{"location": x.location, "reason": r} for x, r in self.graph_breaks],
-            "graphs": [graph.to_dict() for graph in self.graphs],
+            "graphs": graphs,
         }
 
     def to_html(self) -> str:

@@ -24,13 +24,8 @@ from torch_accy.tuning.tables import Tables
 
 def sizes_of(plan: Plan, args: Sequence[Any]) -> Hints:
     """The symbols' values in this run, where the arguments tell; else those that were traced."""
-    sizes = dict(plan.graph.hints)
-    for binding in bindings(plan.graph):
-        arg = args[binding.position]
-        found = arg if binding.part == "value" else getattr(arg, binding.part)(binding.dim)
-        if type(found) is int:
-            sizes[binding.symbol] = found
-    return sizes
+    found = ((symbol, read(args)) for symbol, read in bindings(plan.graph).items())
+    return {**plan.graph.hints, **{symbol: n for symbol, n in found if type(n) is int}}
 
 
 def given_tensors(plan: Plan, args: Sequence[Any]) -> dict[Buffer, Tensor]:
@@ -104,9 +99,8 @@ class Steps:
 def _region(place: Place, sizes: Hints) -> Region | None:
     if place.type is None:
         return None
-    shape, strides = (tuple(hint(n, sizes) for n in x) for x in (place.shape, place.strides))
-    offset = hint(place.offset, sizes)
-    return Region.of(place.buffer.memory, offset, shape, strides, place.type.dtype)
+    offset, count = (hint(n, sizes) for n in (place.offset, place.elements))
+    return Region(place.buffer.memory, offset, count, place.type.dtype.itemsize)
 
 
 def _address(x: Tensor) -> int:

@@ -1,7 +1,5 @@
 """The bytes that a launch moves: the distinct ones of a call, and all that a kernel asks for."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -10,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_accy.ir import Hints, Shape
+from torch_accy.ir import Hints
 from torch_accy.ir.sizes import ceil_div, hint
 from torch_accy.ir.symbols import leaves
 from torch_accy.lowering.body import Load, Output
@@ -30,13 +28,6 @@ class Region:
     offset: int
     elements: int
     element_bytes: int
-
-    @classmethod
-    def of(
-        cls, storage: Hashable, offset: int, shape: Shape, strides: Shape, dtype: torch.dtype
-    ) -> Region:
-        count = math.prod(n for n, stride in zip(shape, strides, strict=True) if stride or not n)
-        return cls(storage, offset, count, dtype.itemsize)
 
 
 def distinct_bytes(tree: object) -> Counter[Hashable]:

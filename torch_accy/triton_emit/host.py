@@ -35,7 +35,7 @@ class _Host:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         calls = (step.call for step in plan.steps if isinstance(step, CallStep))
-        symbols = [b.symbol for b in bindings(plan.graph)] + [s for c in calls for s, _ in c.binds]
+        symbols = [*bindings(plan.graph), *(symbol for call in calls for symbol, _ in call.binds)]
         self._names = Namespace((FUNCTION, "args", "stream", "result", *GIVEN, *map(str, symbols)))
         self._lines = [f"def {FUNCTION}(args, stream):"]
         self._buffers: dict[Buffer, str] = {}
@@ -85,15 +85,15 @@ class _Host:
 
     def _unpack(self, trusts_inputs: bool) -> None:
         graph, places = self._plan.graph, self._plan.places
-        for binding in bindings(graph):
-            part = "" if binding.part == "value" else f".{binding.part}({binding.dim})"
-            self._line(f"{binding.symbol} = args[{binding.position}]{part}")
+        for symbol, read in bindings(graph).items():
+            part = "".join(f".{read.part}({dim})" for dim in read.dims)
+            self._line(f"{symbol} = args[{read.path[0]}]{part}")
         for position, given in enumerate(graph.inputs):
             if isinstance(given, Value) and (buffer := places[given].buffer) in self._used:
                 self._line(f"{self._name(buffer, 'given')} = args[{position}]")
                 self._unchecked += [] if trusts_inputs or buffer.type is None else [buffer]
         self._line("args.clear()")
-        self._bind(binding.symbol for binding in bindings(graph))
+        self._bind(bindings(graph))
 
     def _bind(self, symbols: Iterable[sympy.Symbol]) -> None:
         """Checks each input as soon as the symbols of its layout have values."""
