@@ -42,11 +42,16 @@ TOLERANCES = {  # relative, absolute
     torch.float16: (2e-3, 1e-3),
     torch.bfloat16: (1.6e-2, 8e-3),
 }
+LARGE = 200_000  # elements
 FAILURES = ("wrong", "crash")
 
 
 def kernels(gm, example_inputs):
-    plan = pipeline.make_plan(gm, CPU, Options(target="h100"))
+    """The H100's, but for the few samples whose thousands of blocks would take a minute each."""
+    examples = tree_leaves([node.meta.get("val") for node in gm.graph.nodes])
+    sizes = (x.numel() for x in examples if torch.is_tensor(x))
+    is_large = any(type(size) is int and size > LARGE for size in sizes)
+    plan = pipeline.make_plan(gm, CPU, Options(target="auto" if is_large else "h100"))
     run = pipeline.load(plan, Interpreter(), trusts_inputs=False)
     run._boxed_call = True
     return run
