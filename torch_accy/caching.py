@@ -60,7 +60,7 @@ def key_of(
         source_digest(Path(__file__).parent),
         (sys.version_info[:2], torch.__version__, sympy.__version__, numpy.__version__),
         (dataclasses.replace(options, target=find_target(options.target, device)), executor),
-        _switches(),
+        (_switches(), torch_private.facts_about_floats()),
         gm.code,
         [_layout(x) for x in placeholders],
         _sharing(inputs),
@@ -76,7 +76,7 @@ def entry_for(key: str | None) -> Iterator[Entry]:
     if key is None:
         yield Entry()
         return
-    store = default_store()
+    store, floats = default_store(), torch_private.facts_about_floats()
     stored = store.get("plans", key)
     entry: Entry = pickle.loads(stored) if stored else Entry()
     with contextlib.ExitStack() as stack:
@@ -90,7 +90,7 @@ def entry_for(key: str | None) -> Iterator[Entry]:
             yield entry
         paths = folder.glob("aotautograd/*/[!.]*") if folder else ()
         files = {str(path.relative_to(path.parents[2])): path.read_bytes() for path in paths}
-    if files.keys() - entry.files.keys():
+    if files.keys() - entry.files.keys() and floats == torch_private.facts_about_floats():
         store.put("plans", key, pickle.dumps(Entry(files, entry.mutated)))
 
 
@@ -136,7 +136,8 @@ def _switches() -> tuple[object, ...]:
     backends, cuda = torch.backends, torch.backends.cuda
     return (
         torch.are_deterministic_algorithms_enabled(),
-        torch.get_default_dtype(),
+        (torch.get_default_dtype(), torch.is_inference_mode_enabled()),
+        [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
         cuda.matmul.fp32_precision,
         cuda.matmul.allow_bf16_reduced_precision_reduction,
         cuda.matmul.allow_fp16_reduced_precision_reduction,
@@ -148,7 +149,7 @@ def _switches() -> tuple[object, ...]:
 
 def _layout(x: object) -> object:
     if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
-        return x.dtype, x.device, x.shape, x.stride(), x.requires_grad
+        return x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_leaf
     return type(x)
 
 

@@ -82,6 +82,13 @@ def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
         os.environ.update({variable: before} if before else {})
 
 
+def facts_about_floats() -> list[str]:
+    """What tracing has assumed of Python floats. AOTAutograd's cache guards only integers."""
+    shapes = getattr(getattr(tracing_context(), "fake_mode", None), "shape_env", None)
+    facts = [guard.expr for guard in shapes.guards] if shapes else []
+    return [str(fact) for fact in facts if not all(s.is_integer for s in fact.free_symbols)]
+
+
 def attention_backends() -> tuple[object, ...]:
     """Those that `scaled_dot_product_attention` may choose from, and in what order."""
     return _cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()

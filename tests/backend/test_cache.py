@@ -99,6 +99,8 @@ SURROUNDINGS = {
     "attention": lambda: sdpa_kernel(SDPBackend.MATH),
     "cudnn": lambda: switched(torch._C._set_cudnn_enabled, False, True),
     "autocast": lambda: torch.autocast("cpu"),
+    "autocast to another dtype": lambda: torch.autocast("cpu", torch.float16),
+    "inference mode": torch.inference_mode,
     "memory budget": lambda: torch._functorch.config.patch(activation_memory_budget=0.5),
     "the user's tag": lambda: torch.compiler.config.patch(cache_key_tag="mine"),
 }
@@ -119,6 +121,26 @@ def test_changing_any_part_of_the_key_misses():
         assert work(double, other)[0] >= 1
     assert work(lambda x: x * 2, x)[0] == 1  # its errors would name another line
     assert work(double, x) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("fn", "is_kept"),
+    [
+        (lambda x, a: x * a, True),
+        (lambda x, a: x.clamp(max=a), False),
+        (lambda x, a: F.leaky_relu(x, a) * a, False),
+        (lambda x, a: x * a if a > 1 else x / a, True),
+    ],
+    ids=["an argument", "a bound", "both", "a branch"],
+)
+def test_a_python_float_is_never_stale(fn, is_kept):
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled, x = accy(fn), torch.randn(64) * 3
+        with kernels(), mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as plans:
+            for number in (0.5, 1.5, 2.5, 0.25):
+                torch.testing.assert_close(compiled(x, number), fn(x, number))
+    assert not (is_kept and plans.called)
 
 
 def test_a_changed_constant_misses():
