@@ -1,5 +1,6 @@
 """Programs on which the fuzzer found a fault, as it shrank them."""
 
+import pytest
 import torch
 
 from tests.fuzz.oracle import check
@@ -18,3 +19,14 @@ def test_a_symbolic_size_that_is_guarded_to_be_one_broadcasts():
         return [x[:, 1:-1:2] + x]
 
     assert check(program, [Input((8, 4, 3))], symbolic=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.int16])
+def test_an_empty_part_of_a_split_reduction_is_neutral_in_a_narrow_dtype(dtype):
+    def program(x):
+        low, high = (x - x.abs() - 1).to(dtype), (x.abs() + 1).to(dtype)
+        low = low & ~low if dtype == torch.bool else low
+        return [low.amax(0), high.amin(0), low.to(torch.int8).argmax(0)]
+
+    calls = ([Input(shape, torch.int64)] for shape in [(1024, 5), (513, 3)])
+    assert check(program, *calls, symbolic=True)

@@ -249,5 +249,9 @@ class Reduction:
         self._record(self._algebra.finish([Piece(self._along, state), *alone]), results)
 
     def _record(self, found: Sequence[Var], results: Results) -> None:
-        first = self._along.b.convert(found[0], self._instruction.dtype)
-        results[self._number] = [first, *found[1:]]
+        b, kind, dtype = self._along.b, self._algebra.kind, self._instruction.dtype
+        first, *rest = found
+        if first.dtype != dtype and self._along.frame.domain.parts and kind in ("max", "min"):
+            # An empty part holds the identity of int32, which would not survive the narrowing.
+            first = helpers.combine(b, kind, first, b.constant(identity(kind, dtype), first.dtype))
+        results[self._number] = [b.convert(first, dtype), *rest]
