@@ -35,7 +35,7 @@ def differentiate(
 ) -> tuple[Callable[..., Any], list[bool] | None]:
     """The function that stands for `gm`, and `torch_private.mutated_arguments` for it.
 
-    If it is `cached`, AOTAutograd may find what `finish` gave before, and call no compiler.
+    If it is `cached`, AOTAutograd saves what `finish` gives.
     """
     arguments = list(map(_users_name, gm.graph.find_nodes(op="placeholder")))
     mutated: list[bool] | None = None

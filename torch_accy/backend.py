@@ -1,6 +1,7 @@
 """Dynamo's entry: `torch.compile(model, backend="accy")`."""
 
 import contextlib
+import functools
 import gc
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,16 +47,11 @@ def accy(
     Tables.of(parsed)
     key = caching.key_of(gm, example_inputs, device, parsed, executor)
     compiler = _Compiler(device, parsed, executor, cached=key is not None)
-    with (
-        _few_collections(),
-        progress(lambda: f"compiling a graph of {len(gm.graph.nodes)} ops"),
-        caching.entry_for(key) as entry,
-    ):
-        compiled, mutated = differentiate(
-            gm, example_inputs, device, parsed, compiler, compiler.finish, cached=compiler.cached
-        )
-        entry.mutated = entry.mutated if mutated is None else mutated
-    return guard_overlap(compiled, gm.forward, example_inputs, entry.mutated)
+    arguments = gm, example_inputs, device, parsed, compiler, compiler.finish
+    anew = functools.partial(differentiate, *arguments, cached=compiler.cached)
+    with _few_collections(), progress(lambda: f"compiling a graph of {len(gm.graph.nodes)} ops"):
+        compiled, mutated = caching.through_cache(key, example_inputs, anew) if key else anew()
+    return guard_overlap(compiled, gm.forward, example_inputs, mutated)
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Keeps all that is compiled for one of Dynamo's graphs on disk, AOTAutograd's part included.
 
-AOTAutograd's cache has an exact key and checks the guards of symbolic sizes, but it neither
-verifies, protects nor trims its files, and its key knows nothing of a backend. So it works in a
-temporary folder, whose files are one entry of our store, under a key that adds what it leaves out.
+An entry holds AOTAutograd's own cache entries, one for each set of guards on symbolic sizes. Its
+store neither verifies, protects nor trims them, and its key knows nothing of a backend and takes
+seconds to load Inductor. So both the key and the store are ours.
 """
 
 import contextlib
@@ -12,8 +12,7 @@ import pickle
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_accy import torch_private
+from torch_accy.aten.traced import attribute
 from torch_accy.options import Options
 from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.store import default_store, source_digest
@@ -34,10 +34,7 @@ _PLAIN = (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
 _TORCHS_OPS = ("aten", "prims", "higher_order", "_c10d_functional", "_c10d_functional_autograd")
 
 
-@dataclass
-class Entry:
-    files: dict[str, bytes] = field(default_factory=dict)
-    mutated: list[bool] | None = None  # as `differentiate` gave it
+Compilation = tuple[Callable[..., Any], list[bool] | None]  # what `differentiate` gives
 
 
 def key_of(
@@ -50,19 +47,30 @@ def key_of(
     """None if the graph is not to be cached."""
     if options.check or not default_store().limit or torch.compiler.config.force_disable_caches:
         return None
-    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = [
+        x for module in gm.modules() if isinstance(module, GraphModule) for x in module.graph.nodes
+    ]
     examples = [x.meta.get("example_value", x.meta.get("val")) for x in nodes]
-    if any(map(_is_opaque, (*(node.target for node in nodes), *inputs, *examples))):
+    if any(map(_is_opaque, (*gm.modules(), *nodes, *inputs, *examples))):
+        return None
+    if any(isinstance(x, list | tuple | dict) for x in inputs) or not torch_private.is_cacheable(
+        gm
+    ):
         return None
     placeholders = (x for node, x in zip(nodes, examples, strict=True) if node.op == "placeholder")
     parts = (
         source_digest(Path(__file__).parent),
-        (sys.version_info[:2], torch.__version__, sympy.__version__, numpy.__version__),
+        (
+            sys.version_info[:2],
+            torch.__version__,
+            torch.version.git_version,
+            sympy.__version__,
+            numpy.__version__,
+        ),
         (dataclasses.replace(options, target=find_target(options.target, device)), executor),
         (_switches(), torch_private.facts_about_floats()),
-        gm.code,
-        [_layout(x) for x in placeholders],
+        [(name, module.code) for name, module in gm.named_modules()],
+        list(map(_layout, placeholders)),
         _sharing(inputs),
         list(map(torch_private.is_marked_static, gm.graph.find_nodes(op="placeholder"))),
         [_FRAME.findall(node.stack_trace or "") for node in nodes],
@@ -70,28 +78,26 @@ def key_of(
     return repr(parts)
 
 
-@contextlib.contextmanager
-def entry_for(key: str | None) -> Iterator[Entry]:
-    """Within it, AOTAutograd finds what was stored under the key. What it adds is stored after."""
-    if key is None:
-        yield Entry()
-        return
+def through_cache(
+    key: str, inputs: Sequence[Any], compile: Callable[[], Compilation]
+) -> Compilation:
     store, floats = default_store(), torch_private.facts_about_floats()
-    stored = store.get("plans", key)
-    entry: Entry = pickle.loads(stored) if stored else Entry()
+    entries = pickle.loads(stored) if (stored := store.get("plans", key)) else []
+    for content, mutated in entries:
+        if found := torch_private.from_autograd_entry(pickle.loads(content), inputs):
+            return found, mutated
     with contextlib.ExitStack() as stack:
-        folder = None
-        with contextlib.suppress(OSError):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="torch_accy_")))
-            for name, content in entry.files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(content)
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torch_accy_"))
+        except OSError:
+            folder = None
         with torch_private.autograd_cache_in(folder):
-            yield entry
-        paths = folder.glob("aotautograd/*/[!.]*") if folder else ()
-        files = {str(path.relative_to(path.parents[2])): path.read_bytes() for path in paths}
-    if files.keys() - entry.files.keys() and floats == torch_private.facts_about_floats():
-        store.put("plans", key, pickle.dumps(Entry(files, entry.mutated)))
+            compiled, mutated = compile()
+        paths = Path(folder).glob("aotautograd/*/[!.]*") if folder else ()
+        new = [(path.read_bytes(), mutated) for path in paths]
+    if new and floats == torch_private.facts_about_floats():
+        store.put("plans", key, pickle.dumps(new + entries))
+    return compiled, mutated
 
 
 class Compiled(torch_private.OutputCode):  # type: ignore[misc]
@@ -125,10 +131,16 @@ class _Pickler(pickle.Pickler):
 
 
 def _is_opaque(x: object) -> bool:
-    """No key sees the code of a custom op, a user's Triton kernel or a tensor subclass."""
-    if name := torch_private.operator_name(x):
-        return name.partition(".")[0] not in _TORCHS_OPS or "triton_kernel" in name
-    return isinstance(x, Tensor) and type(x) not in _PLAIN
+    """No key sees a constant, or the code of a custom op, a Triton kernel or a subclass."""
+    if isinstance(x, torch.nn.Module):
+        return not isinstance(x, GraphModule)
+    if isinstance(x, torch.fx.Node):
+        name = torch_private.operator_name(x.target) or "aten"
+        is_constant = x.op == "get_attr" and not isinstance(attribute(x), GraphModule)
+        return is_constant or name.partition(".")[0] not in _TORCHS_OPS or "triton_kernel" in name
+    return isinstance(x, Tensor) and (
+        type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested
+    )
 
 
 def _switches() -> tuple[object, ...]:
@@ -136,7 +148,8 @@ def _switches() -> tuple[object, ...]:
     backends, cuda = torch.backends, torch.backends.cuda
     return (
         torch.are_deterministic_algorithms_enabled(),
-        (torch.get_default_dtype(), torch.is_inference_mode_enabled()),
+        (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        (torch_private.autograd_config.save_config(), torch.compiler.config.cache_key_tag),
         [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
         cuda.matmul.fp32_precision,
         cuda.matmul.allow_bf16_reduced_precision_reduction,
@@ -148,16 +161,18 @@ def _switches() -> tuple[object, ...]:
 
 
 def _layout(x: object) -> object:
-    if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested:
-        return x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_leaf
-    return type(x)
+    if isinstance(x, Tensor):
+        marks = x.requires_grad, x.is_leaf, x.is_inference(), x.is_conj(), x.is_neg()
+        return x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), marks
+    return str(x) if isinstance(x, torch.SymInt) else type(x)
 
 
 def _sharing(inputs: Sequence[Any]) -> list[Any]:
     """The inputs that have one storage, and where each lies in it. AOTAutograd may merge them."""
     by_storage: dict[int, list[tuple[int, object]]] = {}
     for position, x in enumerate(inputs):
-        if isinstance(x, Tensor) and x.layout is torch.strided:
-            place = position, (x.storage_offset(), _layout(x))
-            by_storage.setdefault(torch_private.storage_identity(x), []).append(place)
+        if isinstance(x, Tensor):
+            by_storage.setdefault(torch_private.storage_identity(x), []).append(
+                (position, _layout(x))
+            )
     return [places for places in by_storage.values() if len(places) > 1]

@@ -66,20 +66,39 @@ cacheable = functools.partial(schemas.SerializableAOTDispatchCompiler, OutputCod
 CacheBypass = autograd_cache.BypassAOTAutogradCache
 
 
+def is_cacheable(gm: torch.fx.GraphModule) -> bool:
+    """Is each function that the graph calls one of PyTorch's own?"""
+    with contextlib.suppress(CacheBypass):
+        for module in gm.modules():
+            autograd_cache.check_cacheable(module)  # type: ignore[arg-type]
+        return True
+    return False
+
+
 @contextlib.contextmanager
-def autograd_cache_in(folder: os.PathLike[str] | None) -> Iterator[None]:
-    """An entry is saved only with the compiled graphs in it, backward among them."""
+def autograd_cache_in(folder: str | None) -> Iterator[None]:
+    """AOTAutograd saves an entry with both compiled graphs. It is kept from making a key for it."""
     settings = {"enable_autograd_cache": bool(folder), "enable_remote_autograd_cache": False}
     settings |= {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    variable = "TORCHINDUCTOR_CACHE_DIR"
-    before = os.environ.get(variable)
+    keyless = inductor_config.patch(fx_graph_cache=False, fx_graph_remote_cache=False)
+    before = os.environ.get(variable := "TORCHINDUCTOR_CACHE_DIR")
     try:
-        os.environ.update({variable: os.fspath(folder)} if folder else {})
-        with autograd_config.patch(settings):
+        os.environ.update({variable: folder} if folder else {})
+        with autograd_config.patch(settings | {"bypass_autograd_cache_key": True}), keyless:
             yield
     finally:
         os.environ.pop(variable, None)
         os.environ.update({variable: before} if before else {})
+
+
+def from_autograd_entry(entry: Any, inputs: Any) -> Callable[..., Any] | None:
+    """The function that was saved, if its guards hold. Dynamo then checks them on each call."""
+    cache = autograd_cache.AOTAutogradCache
+    hints = [size.node.hint for size in cache._filter_backed_symints(inputs)]
+    if entry.guards_expr and not cache.evaluate_guards(entry.guards_expr, hints):
+        return None
+    boxed = entry.wrap_post_compile(list(inputs), entry.sanitized_aot_config, {"cudagraphs": None})
+    return lambda *args: boxed(list(args))
 
 
 def facts_about_floats() -> list[str]:

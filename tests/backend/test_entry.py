@@ -52,6 +52,7 @@ def test_the_import_is_light_and_registers_a_backend_that_is_not_installed():
         assert torch.compile(lambda x: x + 1, backend="accy")(torch.ones(2)).tolist() == [2, 2]
         """,
         TORCH_LOGS="+torch_accy",
+        TORCH_ACCY_CACHE_MB="0",
     )
     assert "@triton.jit" in done.stderr
 
