@@ -23,6 +23,7 @@ from torch_accy.overlap import guard_overlap
 from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.graphs import Replayed
 from torch_accy.runtime.progress import progress
+from torch_accy.target import find_target
 from torch_accy.tuning.tables import Tables
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -45,12 +46,12 @@ def accy(
     if executor is None:
         return gm.forward
     Tables.of(parsed)
-    key = caching.key_of(gm, example_inputs, device, parsed, executor)
+    key = caching.key_of(gm, example_inputs, parsed, find_target(parsed.target, device), executor)
     compiler = _Compiler(device, parsed, executor, cached=key is not None)
     arguments = gm, example_inputs, device, parsed, compiler, compiler.finish
     anew = functools.partial(differentiate, *arguments, cached=compiler.cached)
     with _few_collections(), progress(lambda: f"compiling a graph of {len(gm.graph.nodes)} ops"):
-        compiled, mutated = caching.through_cache(key, example_inputs, anew) if key else anew()
+        compiled, mutated = caching.cached(key, example_inputs, anew) if key else anew()
     return guard_overlap(compiled, gm.forward, example_inputs, mutated)
 
 
@@ -103,7 +104,7 @@ def _few_collections() -> Iterator[None]:
 
 
 def _raising(error: AccyError) -> Callable[[list[Any]], Any]:
-    def run(args: list[Any]) -> Any:
+    def run(args: list[Any]) -> Any:  # it cannot be pickled, so a failure is never cached
         raise error
 
     return run

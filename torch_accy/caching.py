@@ -6,12 +6,12 @@ seconds to load Inductor. So both the key and the store are ours.
 """
 
 import contextlib
-import dataclasses
 import io
 import pickle
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,9 +25,7 @@ from torch.fx import GraphModule
 from torch_accy import torch_private
 from torch_accy.aten.traced import attribute
 from torch_accy.options import Options
-from torch_accy.runtime.executor import Executor
 from torch_accy.runtime.store import default_store, source_digest
-from torch_accy.target import find_target
 
 _FRAME = re.compile(r'[/"]([^/"]*)", line (\d+)')  # with no folder, so that a cache can be moved
 _PLAIN = (Tensor, torch.nn.Parameter, torch_private.FakeTensor)
@@ -37,60 +35,38 @@ _TORCHS_OPS = ("aten", "prims", "higher_order", "_c10d_functional", "_c10d_funct
 Compilation = tuple[Callable[..., Any], list[bool] | None]  # what `differentiate` gives
 
 
-def key_of(
-    gm: GraphModule,
-    inputs: Sequence[Any],
-    device: torch.device,
-    options: Options,
-    executor: Executor,
-) -> str | None:
-    """None if the graph is not to be cached."""
+def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, *where: object) -> str | None:
+    """None if the graph is not to be cached. `where` are its target and its executor."""
     if options.check or not default_store().limit or torch.compiler.config.force_disable_caches:
         return None
-    nodes = [
-        x for module in gm.modules() if isinstance(module, GraphModule) for x in module.graph.nodes
-    ]
-    examples = [x.meta.get("example_value", x.meta.get("val")) for x in nodes]
-    if any(map(_is_opaque, (*gm.modules(), *nodes, *inputs, *examples))):
+    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+    examples = {x: x.meta.get("example_value", x.meta.get("val")) for g in graphs for x in g.nodes}
+    is_nested = any(isinstance(x, list | tuple | dict) for x in inputs)
+    is_opaque = any(map(_is_opaque, (*gm.modules(), *inputs, *examples, *examples.values())))
+    if is_nested or is_opaque or not torch_private.is_cacheable(gm):
         return None
-    if any(isinstance(x, list | tuple | dict) for x in inputs) or not torch_private.is_cacheable(
-        gm
-    ):
-        return None
-    placeholders = (x for node, x in zip(nodes, examples, strict=True) if node.op == "placeholder")
+    given = gm.graph.find_nodes(op="placeholder")
     parts = (
-        source_digest(Path(__file__).parent),
-        (
-            sys.version_info[:2],
-            torch.__version__,
-            torch.version.git_version,
-            sympy.__version__,
-            numpy.__version__,
-        ),
-        (dataclasses.replace(options, target=find_target(options.target, device)), executor),
-        (_switches(), torch_private.facts_about_floats()),
+        (source_digest(Path(__file__).parent), sys.version_info[:2], options, where),
+        (torch.__version__, torch.version.git_version, sympy.__version__, numpy.__version__),
+        (_switches(), torch_private.facts_about_floats(), _sharing(inputs)),
         [(name, module.code) for name, module in gm.named_modules()],
-        list(map(_layout, placeholders)),
-        _sharing(inputs),
-        list(map(torch_private.is_marked_static, gm.graph.find_nodes(op="placeholder"))),
-        [_FRAME.findall(node.stack_trace or "") for node in nodes],
+        [(_layout(examples[x]), torch_private.is_marked_static(x)) for x in given],
+        [_FRAME.findall(node.stack_trace or "") for node in examples],
     )
     return repr(parts)
 
 
-def through_cache(
-    key: str, inputs: Sequence[Any], compile: Callable[[], Compilation]
-) -> Compilation:
+def cached(key: str, inputs: Sequence[Any], compile: Callable[[], Compilation]) -> Compilation:
     store, floats = default_store(), torch_private.facts_about_floats()
     entries = pickle.loads(stored) if (stored := store.get("plans", key)) else []
     for content, mutated in entries:
         if found := torch_private.from_autograd_entry(pickle.loads(content), inputs):
             return found, mutated
     with contextlib.ExitStack() as stack:
-        try:
+        folder = None
+        with contextlib.suppress(OSError):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torch_accy_"))
-        except OSError:
-            folder = None
         with torch_private.autograd_cache_in(folder):
             compiled, mutated = compile()
         paths = Path(folder).glob("aotautograd/*/[!.]*") if folder else ()
@@ -138,9 +114,9 @@ def _is_opaque(x: object) -> bool:
         name = torch_private.operator_name(x.target) or "aten"
         is_constant = x.op == "get_attr" and not isinstance(attribute(x), GraphModule)
         return is_constant or name.partition(".")[0] not in _TORCHS_OPS or "triton_kernel" in name
-    return isinstance(x, Tensor) and (
-        type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested
-    )
+    if not isinstance(x, Tensor):
+        return False
+    return type(x) not in _PLAIN or x.layout is not torch.strided or x.is_nested
 
 
 def _switches() -> tuple[object, ...]:
@@ -149,7 +125,7 @@ def _switches() -> tuple[object, ...]:
     return (
         torch.are_deterministic_algorithms_enabled(),
         (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        (torch_private.autograd_config.save_config(), torch.compiler.config.cache_key_tag),
+        (torch_private.autograd_settings(), torch.compiler.config.cache_key_tag),
         [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")],
         cuda.matmul.fp32_precision,
         cuda.matmul.allow_bf16_reduced_precision_reduction,
@@ -169,10 +145,8 @@ def _layout(x: object) -> object:
 
 def _sharing(inputs: Sequence[Any]) -> list[Any]:
     """The inputs that have one storage, and where each lies in it. AOTAutograd may merge them."""
-    by_storage: dict[int, list[tuple[int, object]]] = {}
+    by_storage = defaultdict(list)
     for position, x in enumerate(inputs):
         if isinstance(x, Tensor):
-            by_storage.setdefault(torch_private.storage_identity(x), []).append(
-                (position, _layout(x))
-            )
+            by_storage[torch_private.storage_identity(x)].append((position, _layout(x)))
     return [places for places in by_storage.values() if len(places) > 1]

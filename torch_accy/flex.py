@@ -24,7 +24,6 @@ def expand_flex_attention(gm: fx.GraphModule) -> None:
         for node in found:
             node.target = attend
             node.update_kwarg("order", order_of(node.meta["example_value"][0]))
-            node.meta |= {"is_wrapped": True, "user_cache_hash": "accy"}  # AOTAutograd may cache it
         if found:
             module.recompile()  # type: ignore[operator]
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch_accy import torch_private, variants
 from torch_accy.artifact import Chooser, Launch
 from torch_accy.failures import Stages
-from torch_accy.lowering.alternatives import Advice
 from torch_accy.runtime import workers
 from torch_accy.runtime.executor import Executor, Kernel
 from torch_accy.runtime.progress import progress
@@ -64,11 +63,10 @@ class Program:
 
     @functools.cached_property
     def _choosers(self) -> dict[str, Chooser]:
-        return {name: self._chooser(name, self._tables.advise) for name in self.host.kernels}
-
-    def _chooser(self, name: str, advice: Advice) -> Chooser:
-        key = self.key and f"{self.key} {name}"
-        return variants.chooser(self.host.kernels[name], advice, key)
+        return {
+            name: variants.chooser(template, self._tables.advise, self.key and f"{self.key} {name}")
+            for name, template in self.host.kernels.items()
+        }
 
     @functools.cached_property
     def loaded(self) -> Callable[[list[Any]], Any]:

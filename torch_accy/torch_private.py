@@ -63,6 +63,7 @@ def cannot_be_captured(node: torch.fx.Node) -> bool:
 # AOTAutograd's cache.
 OutputCode: Any = output_code.OutputCode
 cacheable = functools.partial(schemas.SerializableAOTDispatchCompiler, OutputCode)  # of a compiler
+autograd_settings = autograd_config.save_config
 CacheBypass = autograd_cache.BypassAOTAutogradCache
 
 
@@ -94,7 +95,7 @@ def autograd_cache_in(folder: str | None) -> Iterator[None]:
 def from_autograd_entry(entry: Any, inputs: Any) -> Callable[..., Any] | None:
     """The function that was saved, if its guards hold. Dynamo then checks them on each call."""
     cache = autograd_cache.AOTAutogradCache
-    hints = [size.node.hint for size in cache._filter_backed_symints(inputs)]
+    hints: Any = [size.node.hint for size in cache._filter_backed_symints(inputs)]
     if entry.guards_expr and not cache.evaluate_guards(entry.guards_expr, hints):
         return None
     boxed = entry.wrap_post_compile(list(inputs), entry.sanitized_aot_config, {"cudagraphs": None})

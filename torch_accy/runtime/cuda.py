@@ -1,5 +1,6 @@
 """Launches compiled kernels on a CUDA device."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch_accy import torch_private
 from torch_accy.artifact import Chooser, KernelSource, Launch, Table
 from torch_accy.runtime import cubin, executor, triton_private
-from torch_accy.runtime.clock import cuda_clock
 from torch_accy.runtime.executor import ALIGNMENT, Host, Kernel, Scalars, Sizes, Tensors
 from torch_accy.runtime.module import TRITON_LOCK
 from torch_accy.runtime.triton_private import Launcher
 
 _REMEMBERED_TABLES = 4  # an allocator may take turns between a few sets of addresses
+_RUNS = 25  # of a kernel that is timed
 _address = Tensor.data_ptr
 
 
@@ -27,7 +28,21 @@ class CudaDevice:
     replays: bool = False  # does the host function run under CUDA graph trees?
 
     builds = True
-    clock = staticmethod(cuda_clock)
+
+    @staticmethod
+    def clock(before: Callable[[], object], run: Callable[[], object]) -> float:
+        """The median. Each run finds L2 flushed, and is queued while the card flushes it."""
+        cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        flush = torch.empty(max(4 * cache_bytes, 1 << 26), dtype=torch.uint8, device="cuda")
+        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_RUNS)]
+        for start, end in pairs:
+            before()
+            flush.zero_()
+            start.record()
+            run()
+            end.record()
+        pairs[-1][1].synchronize()
+        return float(statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3)
 
     def settle(self, launch: Launch) -> Launch:
         return cubin.without_spills(launch, architecture(self.index)) if launch.blocks else launch

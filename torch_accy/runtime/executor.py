@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torch_accy.artifact import Chooser, KernelSource, Launch, Parameter
 from torch_accy.errors import InvalidArtifact
-from torch_accy.runtime.clock import Clock
 
 ALIGNMENT = 16  # bytes in the widest access of one thread
 REMEMBERED_CHOICES = 256  # for each kernel; symbolic sizes can take any number of values
@@ -17,6 +16,9 @@ Sizes = tuple[int, ...]
 Scalars = tuple[int | float, ...]
 Host = Callable[[list[Any], int], Any]
 """A generated host function. It takes the graph's arguments and a stream."""
+
+Clock = Callable[[Callable[[], object], Callable[[], object]], float]
+"""Takes what comes before each run, untimed, and what to time. Gives seconds."""
 
 _INTEGERS = {"i32": range(-(2**31), 2**31), "i64": range(-(2**63), 2**63)}
 

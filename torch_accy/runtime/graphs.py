@@ -45,7 +45,8 @@ class Replayed:
                 torch_private.announce_backward(capture.device)
             return self._run(args)
         recorded: dict[Any, Run] = vars(self._local)
-        key = tuple(_layout(args[position]) for position in capture.symbolic)
+        given = map(args.__getitem__, capture.symbolic)
+        key = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in given)
         if key in recorded:
             return recorded[key](args)
         recorded[key], outputs = torch_private.cudagraphify(
@@ -60,7 +61,3 @@ class Replayed:
             mutated_input_idxs=capture.mutated,
         )
         return outputs
-
-
-def _layout(x: Any) -> Any:
-    return (x.shape, x.stride()) if isinstance(x, Tensor) else x

@@ -12,29 +12,17 @@ import triton
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.language.core import is_builtin
-from triton.language.semantic import TritonSemantic
-from triton.language.standard import _sum_combine as sum_combine
-from triton.runtime.interpreter import (
-    InterpreterBuilder,
-    InterpreterOptions,
-    TensorHandle,
-    _get_np_dtype as numpy_dtype,
-)
-from triton.runtime.jit import KernelInterface
+from triton.language import core, semantic, standard
+from triton.runtime import interpreter
+from triton.runtime.jit import KernelInterface as KernelInterface
 
 from torch_accy.artifact import Parameter
 
-__all__ = [
-    "InterpreterBuilder",
-    "InterpreterOptions",
-    "KernelInterface",
-    "TensorHandle",
-    "TritonSemantic",
-    "is_builtin",
-    "numpy_dtype",
-    "sum_combine",
-]
+InterpreterBuilder: Any = interpreter.InterpreterBuilder
+TritonSemantic: Any = semantic.TritonSemantic
+InterpreterOptions, TensorHandle = interpreter.InterpreterOptions, interpreter.TensorHandle
+is_builtin = core.is_builtin
+numpy_dtype, sum_combine = interpreter._get_np_dtype, standard._sum_combine
 
 WARP = 32
 _COMPILER_KNOB = re.compile(r"TRITON_(?!CACHE|HOME|LIBCUDA)|DISABLE_|LLVM_|MLIR_|PTXAS_|NVPTX_")

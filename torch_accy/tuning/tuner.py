@@ -14,8 +14,7 @@ from torch_accy.lowering.alternatives import Advice, Problem
 from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.lowering.schedule import Schedule
 from torch_accy.runtime import workers
-from torch_accy.runtime.clock import Clock
-from torch_accy.runtime.executor import ALIGNMENT, Executor, Kernel, Scalars, Sizes, Tensors
+from torch_accy.runtime.executor import ALIGNMENT, Clock, Executor, Kernel, Scalars, Sizes, Tensors
 from torch_accy.runtime.progress import progress
 from torch_accy.tuning.tables import Tables
 
