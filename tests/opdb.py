@@ -92,11 +92,13 @@ class Sample:
         return self.op.op(first, *args, **kwargs)
 
     def in_float64(self, *tensors):
-        """An op that takes no tensor has its precision as an argument."""
-        if tensors:
-            return self(*tensors)
-        first, args, kwargs = tree_unflatten(self.leaves, self.spec)
-        return self.op.op(first, *args, **kwargs | {"dtype": torch.float64})
+        """A factory has its precision as an argument."""
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        first, args, kwargs = tree_unflatten(leaves, self.spec)
+        if not tensors or getattr(kwargs.get("dtype"), "is_floating_point", False):
+            kwargs["dtype"] = torch.float64
+        return self.op.op(first, *args, **kwargs)
 
     def run(self, function, precise=False):
         """The outputs, the inputs afterwards and the gradients."""

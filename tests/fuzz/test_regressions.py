@@ -3,8 +3,11 @@
 import pytest
 import torch
 
+from tests import stages
 from tests.fuzz.oracle import check
 from tests.fuzz.program import Input
+from tests.observing import observe
+from torch_accy.runtime.interpreter import Interpreter
 
 
 def test_an_updated_input_is_reduced_across_its_layout():
@@ -30,3 +33,11 @@ def test_an_empty_part_of_a_split_reduction_is_neutral_in_a_narrow_dtype(dtype):
 
     calls = ([Input(shape, torch.int64)] for shape in [(1024, 5), (513, 3)])
     assert check(program, *calls, symbolic=True)
+
+
+def test_polygamma_at_negative_halves():
+    x = torch.arange(-4.5, 0)
+    with observe() as launches:
+        found = stages.load(stages.plan_of(lambda x: x.polygamma(6), x), Interpreter())([x])
+    assert launches
+    torch.testing.assert_close(found[0], x.double().polygamma(6).float(), rtol=1e-3, atol=1e-6)

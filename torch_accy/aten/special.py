@@ -63,7 +63,9 @@ def polygamma(g: AtenBuilder, n: int, x: Value) -> Value:
     is_whole = g.apply(ew.EQ, x, g.apply(ew.ROUND, x))
     if n == 1:  # ATen's trigamma is large at a pole, and not infinite
         turn = g.select(is_whole, x, turn)
-    cot = g.div(1, g.apply(ew.TAN, g.mul(turn, math.pi)))
+    # At a half, the rounding of `pi * turn` would be all that is left of the cotangent.
+    is_half = g.apply(ew.EQ, g.apply(ew.ABS, turn), 0.5)
+    cot = g.select(is_half, 0, g.div(1, g.apply(ew.TAN, g.mul(turn, math.pi))))
     reflected = g.sub(g.apply(ew.NEG, y) if n % 2 else y, _polynomial(g, cot, in_cot))
     y = g.select(is_negative, reflected, y)
     if n < 2:
