@@ -94,7 +94,7 @@ def test_the_error_names_the_users_line(monkeypatch):
 
 
 def test_a_fault_that_dynamo_would_take_for_a_graph_break_is_an_error(monkeypatch):
-    def unsupported(graph):
+    def unsupported(graph, **settings):
         raise torch._subclasses.fake_tensor.DataDependentOutputException(torch.ops.aten.add.Tensor)
 
     monkeypatch.setattr(pipeline, "simplify", unsupported)

@@ -9,7 +9,7 @@ import transformers as hf
 
 import torch_accy
 from tests.observing import observe
-from torch_accy.command import main
+from torch_accy.command.__main__ import main
 from torch_accy.command.models import explain_model
 from torch_accy.runtime import cubin
 from torch_accy.runtime.store import default_store
