@@ -125,6 +125,9 @@ def main() -> None:
         return
     print("| workload | Inductor s | cubins | cold s | cubins | ratio | aot_eager s | warm s |")
     print("|---" + "|--:" * 7 + "|")
+    for compiler in ("accy", "inductor"):  # the first processes also pay for the system's caches
+        with tempfile.TemporaryDirectory() as folder:
+            measure(compiler, "layer_norm", folder)
     ratios = {}
     for name in given.names:
         with tempfile.TemporaryDirectory() as folder:
