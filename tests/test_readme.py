@@ -18,7 +18,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_page_and_a_heading(page):
-    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+    prose = re.sub(r"`[^`\n]+`", "code", page.read_text())
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
