@@ -38,9 +38,11 @@ def test_scalars_are_narrowed_only_for_comparisons():
     assert bound.value == torch.tensor(0.3).bfloat16().item()
 
 
-def test_evenly_spaced_integers_do_not_fall_short():
+@pytest.mark.parametrize("given", [float, torch.tensor])
+@pytest.mark.parametrize("ends", [(0.0, 7.0), (4.3, 0.9)])
+def test_evenly_spaced_integers_lie_between_whole_ends(given, ends):
     def fn(x):
-        return x + torch.linspace(0, 7, 50, dtype=torch.uint8)
+        return x + torch.linspace(*map(given, ends), 50, dtype=torch.uint8)
 
     x = torch.zeros(50, dtype=torch.uint8)
     assert torch.equal(in_kernels(fn)[0](x), fn(x))

@@ -45,7 +45,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for mode, rank in itertools.product(("reflection", "replication"), (2, 3)):
         pad = getattr(aten, f"{mode}_pad{rank}d").default
         offered[pad] = _in_eagers_layout(offered[pad], rank + 2)
-    offered[aten.linspace.default] = _in_eagers_precision(offered[aten.linspace.default])
+    offered |= {op: _in_eagers_precision(offered[op]) for op in offered if "linspace" in str(op)}
     return {op: decomposition for op, decomposition in offered.items() if _is_taken(op)} | {
         aten._softmax.default: _softmax,
         aten._softmax_backward_data.default: _softmax_backward,
@@ -73,14 +73,15 @@ def _in_eagers_layout(pad: Callable[..., Tensor], rank: int) -> Callable[..., Te
 
 
 def _in_eagers_precision(linspace: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The CPU spaces integers in float64, and a GPU in float32, as the decomposition does."""
+    """Integers are spaced between whole ends: in float64 on the CPU, and in float32 on a GPU."""
 
     def spaced(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
         y = linspace(start, end, steps, **options)
-        if y.device.type != "cpu" or y.dtype not in INTEGERS:
+        if y.dtype not in INTEGERS:
             return y
-        ends = map(torch.sym_int, (start, end))
-        return linspace(*ends, steps, **options | {"dtype": torch.float64}).to(y.dtype)
+        ends = (x.long() if isinstance(x, Tensor) else torch.sym_int(x) for x in (start, end))
+        wide = torch.float64 if y.device.type == "cpu" else torch.float32
+        return linspace(*ends, steps, **options | {"dtype": wide}).to(y.dtype)
 
     return spaced
 
