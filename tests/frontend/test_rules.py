@@ -48,6 +48,22 @@ def test_evenly_spaced_integers_lie_between_whole_ends(given, ends):
     assert torch.equal(in_kernels(fn)[0](x), fn(x))
 
 
+@pytest.mark.parametrize("value", [7, torch.tensor(7.0)])
+@pytest.mark.parametrize("index", [[-1, 0], -2])
+def test_a_filled_index_counts_from_the_end(index, value):
+    args = torch.randn(3, 4), -1, torch.tensor(index), value
+    assert torch.equal(in_kernels(torch.index_fill)[0](*args), torch.index_fill(*args))
+
+
+def test_a_sample_at_no_finite_position_is_zero():
+    def fn(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    grid = torch.tensor([[math.inf, 0, 0], [0, math.nan, 0], [0.1, 0.2, -math.inf], [0.1] * 3])
+    args = torch.randn(1, 2, 3, 3, 3), grid.view(1, 1, 1, 4, 3)
+    torch.testing.assert_close(in_kernels(fn)[0](*args), fn(*args))
+
+
 def test_float8_is_moved_and_cast():
     def fn(x):
         narrow = x.to(torch.float8_e4m3fn)

@@ -68,6 +68,7 @@ def _taps(
     at = g.sub(g.mul(g.add(coordinate, 1), scale), 0 if aligned else 0.5)
     if mode != _CUBIC:
         at, slope = _padded(g, at, size, *border)
+        at = g.select(g.apply(ew.LT, g.apply(ew.ABS, at), math.inf), at, -2)  # far outside
         scale = g.mul(slope, scale)
     step = g.convert(g.sub(tap, int(mode == _CUBIC)), at.dtype)
     index = g.add(g.apply(ew.ROUND if mode == _NEAREST else ew.FLOOR, at), step)

@@ -222,6 +222,13 @@ def index_put(
     return put_at(g, base, indices, updates, "sum" if accumulate else None)
 
 
+@rule(aten.index_fill)
+def index_fill(g: AtenBuilder, base: Value, dim: int, index: Value, value: Arg) -> Value:
+    """PyTorch's decomposition refuses a negative index, which eager wraps."""
+    base, value = g.at_least_1d(base), g.cast(value, Type(base.dtype, ()))
+    return index_put(g, base, [*[None] * (dim % base.rank), index], value)
+
+
 @rule(aten.put)
 def put(
     g: AtenBuilder, base: Value, index: Value, source: Value, accumulate: bool = False
