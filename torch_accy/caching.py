@@ -60,8 +60,8 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, *where: obj
 def cached(key: str, inputs: Sequence[Any], compile: Callable[[], Compilation]) -> Compilation:
     store, floats = default_store(), torch_private.facts_about_floats()
     entries = pickle.loads(stored) if (stored := store.get("plans", key)) else []
-    for content, mutated in entries:
-        if found := torch_private.from_autograd_entry(pickle.loads(content), inputs):
+    for content, facts, mutated in entries:
+        if found := torch_private.from_autograd_entry(pickle.loads(content), facts, inputs):
             return found, mutated
     with contextlib.ExitStack() as stack:
         folder = None
@@ -70,7 +70,7 @@ def cached(key: str, inputs: Sequence[Any], compile: Callable[[], Compilation]) 
         with torch_private.autograd_cache_in(folder):
             compiled, mutated = compile()
         paths = Path(folder).glob("aotautograd/*/[!.]*") if folder else ()
-        new = [(path.read_bytes(), mutated) for path in paths]
+        new = [(x.read_bytes(), torch_private.facts_about_sizes(inputs), mutated) for x in paths]
     if new and floats == torch_private.facts_about_floats():
         store.put("plans", key, pickle.dumps(new + entries))
     return compiled, mutated

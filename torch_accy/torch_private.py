@@ -21,7 +21,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config, convert_frame, pgo
 from torch._dynamo.backends import common, registry
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
-from torch._dynamo.source import ConstantSource
+from torch._dynamo.source import ConstantSource, LocalSource
 from torch._functorch import config as autograd_config, partitioners
 from torch._functorch._aot_autograd import autograd_cache, schemas
 from torch._inductor import config as inductor_config, output_code
@@ -92,11 +92,22 @@ def autograd_cache_in(folder: str | None) -> Iterator[None]:
         os.environ.update({variable: before} if before else {})
 
 
-def from_autograd_entry(entry: Any, inputs: Any) -> Callable[..., Any] | None:
-    """The function that was saved, if its guards hold. Dynamo then checks them on each call."""
-    cache = autograd_cache.AOTAutogradCache
+def facts_about_sizes(inputs: Any) -> str:
+    """What tracing has assumed of the inputs' symbols, as Python. An entry has such a text too,
+    but without brackets, so that one true `or` makes all of it true."""
+    if not (sizes := autograd_cache.AOTAutogradCache._filter_backed_symints(inputs)):
+        return ""
+    shapes, symbols = sizes[0].node.shape_env, {size.node.expr for size in sizes}
+    guards = [x for x in shapes.guards if shapes.replace(x.expr).free_symbols <= symbols]
+    names = [LocalSource(f"t{at}") for at in range(len(sizes))]
+    return " and ".join(f"({x})" for x in shapes.produce_guards(sizes, names, guards=guards))
+
+
+def from_autograd_entry(entry: Any, facts: str, inputs: Any) -> Callable[..., Any] | None:
+    """The function that was saved, if the facts hold. Dynamo then checks them on each call."""
+    cache, entry.guards_expr = autograd_cache.AOTAutogradCache, facts
     hints: Any = [size.node.hint for size in cache._filter_backed_symints(inputs)]
-    if entry.guards_expr and not cache.evaluate_guards(entry.guards_expr, hints):
+    if facts and not cache.evaluate_guards(facts, hints):
         return None
     boxed = entry.wrap_post_compile(list(inputs), entry.sanitized_aot_config, {"cudagraphs": None})
     return lambda *args: boxed(list(args))

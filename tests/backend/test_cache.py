@@ -143,6 +143,18 @@ def test_a_python_float_is_never_stale(fn, is_kept):
     assert not (is_kept and plans.called)
 
 
+def test_every_guard_of_an_entry_must_hold_though_one_has_an_or():
+    def fn(x):
+        y = x.unflatten(1, (-1, 3))
+        return y.reshape(*y.shape[::-1]) + 1
+
+    compiled = accy(fn, dynamic=True)
+    for rows, columns in ((9, 6), (7, 12)):
+        x = torch.randn(columns).expand(rows, columns).detach()
+        with kernels():
+            assert torch.equal(compiled(x), fn(x))
+
+
 def test_a_changed_constant_misses():
     def scaled(values):
         return lambda x: x * torch.tensor(values)
