@@ -11,6 +11,7 @@ from torch_accy.joint.channels_last import use_channels_last
 from torch_accy.joint.dropout import describe_repeated_draws, keep_draws, redraw_masks
 from torch_accy.joint.grouped_heads import group_heads
 from torch_accy.joint.logits import mark_logits
+from torch_accy.joint.overwritten import save_copies
 from torch_accy.joint.products import fuse_products
 from torch_accy.joint.saved import save_less
 from torch_accy.joint.slicing import slice_logits
@@ -27,6 +28,7 @@ def partition(
     save_less(joint.graph, device)
     keep_draws(joint.graph)
     forward, backward = torch_private.min_cut(joint, inputs, **settings)
+    save_copies(forward.graph, backward.graph, settings["num_fwd_outputs"])
     return _finish(forward), _finish(backward)
 
 

@@ -197,6 +197,13 @@ def argument_number(placeholder: torch.fx.Node) -> int | None:
     return getattr(described, "idx", None) if type(described).__name__ == "PlainAOTInput" else None
 
 
+def written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The inputs that AOTAutograd overwrites with results of this graph, once it has run."""
+    results = forward.output_node().meta.get("desc") or ()
+    written = [x.mutated_input for x in results if hasattr(x, "mutated_input")]
+    return [x for x in forward.find_nodes(op="placeholder") if x.meta.get("desc") in written]
+
+
 def _aot_metadata() -> Any:
     return getattr(tracing_context(), "fw_metadata", None)
 
@@ -225,6 +232,10 @@ def decline_donated_buffers() -> None:
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_alias(x: object, tensor: torch.Tensor) -> bool:
+    return isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, tensor)
 
 
 def restore_version(tensor: torch.Tensor, version: int) -> None:

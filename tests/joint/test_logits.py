@@ -133,6 +133,16 @@ def test_log_probabilities_that_the_program_rounds_are_rounded():
     assert nodes(check(fn, *(x.detach() for x in case()), chunk_logits=True), "mm.out")
 
 
+@pytest.mark.usefixtures("few_slices")
+def test_a_teachers_softmax_does_not_turn_the_head_into_attention():
+    def fn(x, w, y, u):
+        return F.cross_entropy(x @ w, (y @ u).softmax(-1))
+
+    teacher = torch.randn(6, 8), torch.randn(8, CLASSES)
+    forward, _ = check(fn, leaf(6, 8), leaf(8, CLASSES), *teacher, chunk_logits=True)
+    assert classes_covered(forward) == CLASSES
+
+
 def test_logits_that_are_returned_stay_whole():
     def fn(x, w, b, target):
         logits = F.linear(x, w, b)

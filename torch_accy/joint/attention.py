@@ -15,6 +15,7 @@ from torch_accy.ir.dtypes import rounds_beyond
 from torch_accy.joint import edit, flash
 from torch_accy.joint.axes import COPIES, RESHAPES, is_transpose, reduced_dims, upstream
 from torch_accy.joint.edit import Emitter, argument, operand, same_count, usual, usual_bytes
+from torch_accy.joint.logits import is_sliced
 from torch_accy.joint.scores import Scores, find_scores, tensor_of
 from torch_accy.joint.strides import same_layout
 from torch_accy.target import LAUNCH_SECONDS, TENSOR_CORE_ARCH, Target
@@ -67,6 +68,8 @@ def _suits(scores: Scores, backward: set[fx.Node], target: Target) -> bool:
     if any(edit.is_kept(node) or tensor_of(node).dtype == torch.float64 for node in nodes):
         return False
     if any(operand(node, n) in nodes for node in scores.sources for n in (0, 1)):
+        return False
+    if any(map(is_sliced, (*scores.sources, *scores.contractions))):
         return False
     if not _trains(scores, backward):
         return True

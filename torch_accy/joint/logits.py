@@ -8,7 +8,7 @@ part of the body need ever exist whole.
 
 import heapq
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import fx
@@ -32,13 +32,13 @@ class Head:
     onlookers: list[fx.Node]  # they take only a size or a dtype from the body
 
 
-def marked_products(graph: fx.Graph) -> dict[fx.Node, Literal["whole", "sliced"]]:
-    return {node: node.meta[_MARK] for node in graph.nodes if _MARK in node.meta}
+def is_sliced(node: fx.Node) -> bool:
+    return node.meta.get(_MARK) == "sliced"
 
 
 def whole_logits_bytes(graph: fx.Graph) -> int:
     """The size of the largest logits that the option `chunk_logits` would spare this graph."""
-    whole = (node for node, mark in marked_products(graph).items() if mark == "whole")
+    whole = (node for node in graph.nodes if node.meta.get(_MARK) == "whole")
     return max((usual_bytes(example_of(node)) for node in whole), default=0)
 
 

@@ -16,15 +16,15 @@ from torch_accy.ir.dtypes import computed_as
 from torch_accy.ir.sizes import ceil_div
 from torch_accy.joint import axes
 from torch_accy.joint.edit import Emitter, argument, descendants, operand
-from torch_accy.joint.logits import Head, find_head, marked_products
+from torch_accy.joint.logits import Head, find_head, is_sliced
 
 _SLICES = 16
 _ALIGNMENT = 128  # classes; tensor cores take whole tiles of aligned rows
 
 
 def slice_logits(graph: fx.Graph) -> None:
-    for product, mark in marked_products(graph).items():
-        if mark == "sliced" and (head := find_head(product)):
+    for product in list(filter(is_sliced, graph.nodes)):
+        if head := find_head(product):
             waiting = head.exits
             while waiting:
                 later = descendants(graph, (user for node in waiting for user in node.users))

@@ -80,4 +80,4 @@ def _can_view(node: fx.Node) -> bool:
     x: Any = example_of(operand(node))
     with torch_private.as_when_tracing(x):
         reshaped = x.reshape(example_of(node).shape)
-    return torch_private.storage_identity(reshaped) == torch_private.storage_identity(x)
+    return torch_private.is_alias(reshaped, x)
