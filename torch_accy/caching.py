@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_accy import torch_private
-from torch_accy.aten.traced import attribute
+from torch_accy.aten.traced import all_nodes, attribute
 from torch_accy.options import Options
 from torch_accy.runtime.store import default_store, source_digest
 
@@ -39,8 +39,7 @@ def key_of(gm: GraphModule, inputs: Sequence[Any], options: Options, *where: obj
     """None if the graph is not to be cached. `where` are its target and its executor."""
     if options.check or not default_store().limit or torch.compiler.config.force_disable_caches:
         return None
-    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
-    examples = {x: x.meta.get("example_value", x.meta.get("val")) for g in graphs for x in g.nodes}
+    examples = {x: x.meta.get("example_value", x.meta.get("val")) for x in all_nodes(gm)}
     is_nested = any(isinstance(x, list | tuple | dict) for x in inputs)
     is_opaque = any(map(_is_opaque, (*gm.modules(), *inputs, *examples, *examples.values())))
     if is_nested or is_opaque or not torch_private.is_cacheable(gm):

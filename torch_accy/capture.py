@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from torch_accy import torch_private
 from torch_accy.aten.host import SYMBOLIC
+from torch_accy.aten.traced import all_nodes
 from torch_accy.options import Options
 from torch_accy.runtime.graphs import Capture
 
@@ -29,9 +30,8 @@ def capture_of(
         static = torch_private.static_inputs()
     written = {x for node in gm.graph.nodes for x in _written_by(node)}
     mutated = [at for at, node in enumerate(inputs) if node in written]
-    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
     reasons = [
-        *filter(None, (_obstacle(node, device) for graph in graphs for node in graph.nodes)),
+        *filter(None, (_obstacle(node, device) for node in all_nodes(gm))),
         *(
             f"the input {names[at]!r} is mutated and its address may change; "
             "mark it with torch._dynamo.mark_static_address"
@@ -62,10 +62,8 @@ def _obstacle(node: Node, device: torch.device) -> str | None:
 def _written_by(node: Node) -> list[Node]:
     if not isinstance(node.target, torch_private.OpOverload):
         return []
-    declared = torch_private.schema_of(node.target).arguments
-    given = dict(zip((x.name for x in declared), node.args, strict=False)) | dict(node.kwargs)
-    written = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
-    return torch_private.tree_leaves(written)
+    given = torch_private.bound(node.target, node.args, node.kwargs)
+    return torch_private.tree_leaves([value for x, value in given if x.is_write])
 
 
 def _is_symbolic(example: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from torch_accy.aten.traced import all_nodes
 from torch_accy.ir.dtypes import computed_as
 from torch_accy.joint.strides import order_of
 
@@ -18,14 +19,12 @@ _NO_BLOCKS = 1 << 30  # the size of a block where the user gave no block mask
 
 
 def expand_flex_attention(gm: fx.GraphModule) -> None:
-    for module in gm.modules():
-        nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
-        found = [x for x in nodes if x.target is torch.ops.higher_order.flex_attention]
-        for node in found:
-            node.target = attend
-            node.update_kwarg("order", order_of(node.meta["example_value"][0]))
-        if found:
-            module.recompile()  # type: ignore[operator]
+    found = [x for x in all_nodes(gm) if x.target is torch.ops.higher_order.flex_attention]
+    for node in found:
+        node.target = attend
+        node.update_kwarg("order", order_of(node.meta["example_value"][0]))
+    for module in filter(None, {node.graph.owning_module for node in found}):
+        module.recompile()
 
 
 def attend(

@@ -92,6 +92,5 @@ def _meetings(parts: list[tuple[Tensor, bool]], whole: bool) -> Iterator[tuple[A
             (a, writes_a), (b, writes_b) = parts[i], parts[j]
             if writes_a or writes_b:
                 places = tuple((x.storage_offset(), x.shape, x.stride()) for x in (a, b))
-                is_shared = torch_private.storage_identity(a) == torch_private.storage_identity(b)
-                yield i, j, places if is_shared else ()
+                yield i, j, places if torch_private.is_alias(a, b) else ()
         reached.append((end, number))

@@ -95,7 +95,8 @@ def autograd_cache_in(folder: str | None) -> Iterator[None]:
 def facts_about_sizes(inputs: Any) -> str:
     """What tracing has assumed of the inputs' symbols, as Python. An entry has such a text too,
     but without brackets, so that one true `or` makes all of it true."""
-    if not (sizes := autograd_cache.AOTAutogradCache._filter_backed_symints(inputs)):
+    sizes: Any = autograd_cache.AOTAutogradCache._filter_backed_symints(inputs)
+    if not sizes:
         return ""
     shapes, symbols = sizes[0].node.shape_env, {size.node.expr for size in sizes}
     guards = [x for x in shapes.guards if shapes.replace(x.expr).free_symbols <= symbols]
@@ -150,6 +151,13 @@ Min: Any = torch.utils._sympy.functions.Min
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def bound(op: OpOverload, args: Any, kwargs: Any) -> list[tuple[torch.Argument, Any]]:
+    """Each argument of an op's schema with its value in this call, however it was passed."""
+    declared = op._schema.arguments
+    given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
+    return [(x, given.get(x.name, x.default_value)) for x in declared]
 
 
 # Allocation and views without the dispatcher. The CUDA one uses the current device.
@@ -235,7 +243,7 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 def is_alias(x: object, tensor: torch.Tensor) -> bool:
-    return isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, tensor)
+    return isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, tensor)  # type: ignore[attr-defined]
 
 
 def restore_version(tensor: torch.Tensor, version: int) -> None:

@@ -28,6 +28,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def all_nodes(gm: fx.GraphModule) -> list[fx.Node]:
+    """Those of the regions in it too."""
+    return [x for m in gm.modules() if isinstance(m, fx.GraphModule) for x in m.graph.nodes]
+
+
 def attribute(node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 

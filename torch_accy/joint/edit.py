@@ -85,11 +85,7 @@ def operand(node: fx.Node, position: int = 0) -> fx.Node:
 def argument(node: fx.Node, name: str) -> Any:
     """By its name in the op's schema, however it was passed."""
     target: Any = node.target
-    schema = torch_private.schema_of(target).arguments
-    position = [x.name for x in schema].index(name)
-    if position < len(node.args):
-        return node.args[position]
-    return node.kwargs.get(name, schema[position].default_value)
+    return {x.name: value for x, value in torch_private.bound(target, node.args, node.kwargs)}[name]
 
 
 def results(node: fx.Node, number: int) -> list[fx.Node]:

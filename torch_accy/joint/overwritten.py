@@ -11,7 +11,7 @@ from torch_accy.joint.edit import Emitter, calls_to, operand
 def save_copies(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     """Forward gives so many `results`, and then what it saves."""
     end, writes = forward.output_node(), calls_to(forward, aten.copy_.default)
-    outputs = list(end.args[0])  # type: ignore[arg-type]
+    outputs: list[fx.Node] = list(end.args[0])  # type: ignore[arg-type]
     written = {*map(operand, writes), *torch_private.written_afterwards(forward)}
     # What backward writes to must be the input itself.
     targets = {operand(x).name for x in calls_to(backward, aten.copy_.default)}

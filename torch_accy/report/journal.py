@@ -42,9 +42,8 @@ class Journal(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(func, torch_private.OpOverload):
-            for position, formal in enumerate(torch_private.schema_of(func).arguments):
-                if formal.is_write or formal.name in _UNMARKED_WRITES:
-                    self._copy(args[position] if position < len(args) else kwargs.get(formal.name))
+            given = torch_private.bound(func, args, kwargs)
+            self._copy([value for x, value in given if x.is_write or x.name in _UNMARKED_WRITES])
         if generator := kwargs.get("generator"):
             self._draws.append((generator, generator.get_state()))
         result = func(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch_accy.lowering.kinds.stages import stages_of
 from torch_accy.lowering.plan import AnyTemplate
 from torch_accy.lowering.roots import PART
 from torch_accy.lowering.template import Template
-from torch_accy.torch_private import OpOverload, schema_of
+from torch_accy.torch_private import OpOverload, bound
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,12 @@ def call_traffic(
     """Bytes read and bytes written, by storage. Tensors are given as `Region`s."""
     if not isinstance(op, OpOverload):
         return distinct_bytes((args, kwargs)), distinct_bytes(results)
-    schema = schema_of(op).arguments
-    given = {**{a.name: value for a, value in zip(schema, args, strict=False)}, **kwargs}
-    read = distinct_bytes([given.get(a.name) for a in schema if not a.is_out])
+    given = bound(op, args, kwargs)
+    read = distinct_bytes([value for x, value in given if not x.is_out])
     if op is torch.ops.aten.convolution_backward.default and all(args[-1][:2]):
         # One kernel makes the input's gradient, another the weight's; both read the output's.
         read += distinct_bytes(args[0])
-    return read, distinct_bytes((results, [given.get(a.name) for a in schema if a.is_write]))
+    return read, distinct_bytes((results, [value for x, value in given if x.is_write]))
 
 
 def requested_bytes(template: AnyTemplate, sizes: Hints) -> int | None:
