@@ -15,10 +15,13 @@ def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cubins", action="store_true", help="compile each kernel for sm_90 too")
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--gradients", action="store_true", help="train each program, in float64")
+    way.add_argument("--cubins", action="store_true", help="compile each kernel for sm_90 too")
     parser.add_argument("--symbolic", action="store_true", help="give every program symbolic sizes")
     options = parser.parse_args(argv)
-    campaign, start = Campaign(options.cubins, options.symbolic), time.monotonic()
+    campaign = Campaign(options.cubins, options.symbolic, options.gradients)
+    start = time.monotonic()
 
     def report():
         while campaign.reproducers:

@@ -9,6 +9,7 @@ import hypothesis
 from hypothesis.internal.conjecture import providers
 
 from tests.fuzz.generate import programs
+from tests.fuzz.gradients import check_training, in_float64
 from tests.fuzz.oracle import Fault, Untraceable, check_program
 from tests.fuzz.shrink import reproducer, shrink
 
@@ -19,6 +20,7 @@ _SHRUNK_OF_A_SIGNATURE = 3
 class Campaign:
     cubins: bool = False
     all_symbolic: bool = False
+    gradients: bool = False
     outcomes: Counter = field(default_factory=Counter)  # passed, failed or untraceable
     kinds: Counter = field(default_factory=Counter)  # how many programs had each kind of kernel
     signatures: Counter = field(default_factory=Counter)
@@ -35,6 +37,7 @@ class Campaign:
         )
         @hypothesis.given(programs(all_symbolic=self.all_symbolic))
         def attempt(program):
+            program = in_float64(program) if self.gradients else program
             self.outcomes[self._outcome(program)] += 1
             after_each()
 
@@ -46,15 +49,21 @@ class Campaign:
     def _outcome(self, program):
         with contextlib.suppress(Untraceable):
             try:
-                self.kinds.update(check_program(program, cubins=self.cubins))
+                self.kinds.update(self._check(program))
             except Fault as fault:
                 self._keep(program, fault)
                 return "failed"
             return "passed"
         return "untraceable"
 
+    def _check(self, program):
+        if self.gradients:
+            return check_training(program)
+        return check_program(program, cubins=self.cubins)
+
     def _keep(self, program, fault):
         self.signatures[fault.signature] += 1
         if self.signatures[fault.signature] <= _SHRUNK_OF_A_SIGNATURE:
-            program, fault = shrink(program, fault, cubins=self.cubins)
-            self.reproducers.append(f"# {fault}\n{reproducer(program, cubins=self.cubins)}\n")
+            program, fault = shrink(program, fault, self._check)
+            test = reproducer(program, cubins=self.cubins, gradients=self.gradients)
+            self.reproducers.append(f"# {fault}\n{test}\n")

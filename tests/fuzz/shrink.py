@@ -11,7 +11,7 @@ from tests.fuzz.oracle import Fault, Untraceable, check_program, sound_calls
 from tests.fuzz.program import Input
 
 
-def shrink(program, fault, *, cubins=False):
+def shrink(program, fault, check=check_program):
     """A program with a fault of the same signature, from which no single cut keeps it."""
     tried = set()
     while True:
@@ -19,26 +19,27 @@ def shrink(program, fault, *, cubins=False):
             if (key := (smaller.source, repr(smaller.calls), smaller.resized is None)) in tried:
                 continue
             tried.add(key)
-            if (found := _fault_of(smaller, cubins)) and found.signature == fault.signature:
+            if (found := _fault_of(smaller, check)) and found.signature == fault.signature:
                 program, fault = smaller, found
                 break
         else:
             return program, fault
 
 
-def reproducer(program, *, cubins=False):
+def reproducer(program, *, cubins=False, gradients=False):
     """A test for tests/fuzz/test_regressions.py."""
     calls, errors = sound_calls(program)
     arguments = ["program", *map(repr, calls)]
-    arguments += [f"errors={errors}"] * any(map(any, errors))
+    arguments += [f"errors={errors}"] * (any(map(any, errors)) and not gradients)
     arguments += ["symbolic=True"] * (program.resized is not None) + ["cubins=True"] * cubins
-    body = f"{program.source}\n\nassert check({', '.join(arguments)})"
+    check = "check_gradients" if gradients else "check"
+    body = f"{program.source}\n\nassert {check}({', '.join(arguments)})"
     return f"def test_it():\n{textwrap.indent(body, '    ')}"
 
 
-def _fault_of(program, cubins):
+def _fault_of(program, check):
     try:
-        check_program(program, cubins=cubins)
+        check(program)
     except Fault as fault:
         return fault
     except (Untraceable, rounding.Unsound):

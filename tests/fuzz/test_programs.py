@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from tests.fuzz.campaign import Campaign
+from tests.fuzz.gradients import check_gradients
 from tests.fuzz.oracle import Fault, check, check_program
 from tests.fuzz.program import Input, Program, Statement
 from tests.fuzz.shrink import reproducer, shrink
+from torch_accy import partition
 from torch_accy.runtime.interpreter.memory import Memory
 
 
@@ -28,6 +30,24 @@ def test_many_random_programs():
 @pytest.mark.sweep
 def test_the_kernels_of_random_programs_compile():
     assert_passes(Campaign(cubins=True).run(80, seed=2))
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.sweep)])
+def test_the_gradients_of_random_programs(count):
+    campaign = Campaign(gradients=True).run(count, seed=count)
+    assert not campaign.signatures, "\n".join(campaign.reproducers)
+    assert campaign.kinds["any"] >= 0.75 * count
+
+
+def test_a_backward_that_reads_an_overwritten_input_is_found(monkeypatch):
+    def program(x, shift):
+        return [(x - shift).relu() + 1]
+
+    inputs = [Input((4, 8), torch.float64), Input((8,), torch.float64)]
+    assert check_gradients(program, inputs)
+    monkeypatch.setattr(partition, "save_copies", lambda *unused: None)
+    with torch.compiler.config.patch(force_disable_caches=True), pytest.raises(Fault):
+        check_gradients(program, inputs)
 
 
 def test_a_planted_fault_is_found_and_shrunk_to_a_test_that_fails(monkeypatch):
