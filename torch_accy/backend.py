@@ -25,6 +25,7 @@ from torch_accy.runtime.graphs import Replayed
 from torch_accy.runtime.progress import progress
 from torch_accy.target import find_target
 from torch_accy.tuning.tables import Tables
+from torch_accy.versions import share_versions
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -89,6 +90,8 @@ class _Compiler:
             capture = capture_of(graph, role, names, self.device, self.options)
             self.replays = not capture.obstacle
             run = Replayed(run, capture, getattr(run, "constants", ()))
+        if role == "forward":
+            run = share_versions(run, graph.graph)
         return caching.Compiled(run) if self.cached else run
 
 

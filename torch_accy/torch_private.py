@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -106,7 +106,8 @@ def facts_about_sizes(inputs: Any) -> str:
 
 def from_autograd_entry(entry: Any, facts: str, inputs: Any) -> Callable[..., Any] | None:
     """The function that was saved, if the facts hold. Dynamo then checks them on each call."""
-    cache, entry.guards_expr = autograd_cache.AOTAutogradCache, facts
+    cache = autograd_cache.AOTAutogradCache
+    entry.guards_expr = facts  # `wrap_post_compile` hands these to Dynamo
     hints: Any = [size.node.hint for size in cache._filter_backed_symints(inputs)]
     if facts and not cache.evaluate_guards(facts, hints):
         return None
@@ -212,6 +213,13 @@ def written_afterwards(forward: torch.fx.Graph) -> list[torch.fx.Node]:
     return [x for x in forward.find_nodes(op="placeholder") if x.meta.get("desc") in written]
 
 
+def output_numbers(forward: torch.fx.Graph) -> dict[int, int | None]:
+    """For each result that is not saved, its number if it is a whole output of Dynamo's graph."""
+    kinds = ((type(x).__name__, x) for x in forward.output_node().meta.get("desc") or ())
+    unsaved = ((at, name, x) for at, (name, x) in enumerate(kinds) if "Saved" not in name)
+    return {at: x.idx if name == "PlainAOTOutput" else None for at, name, x in unsaved}
+
+
 def _aot_metadata() -> Any:
     return getattr(tracing_context(), "fw_metadata", None)
 
@@ -238,12 +246,20 @@ def decline_donated_buffers() -> None:
         metadata.bw_donated_idxs = []
 
 
+def keep_version_counters(outputs: Sequence[int | None]) -> None:
+    """Says that these are no views at run time. AOTAutograd hides one under a new counter."""
+    if (metadata := _aot_metadata()) is not None:
+        hidden = [at for at in metadata.unsafe_view_out_indices if at not in outputs]
+        metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = hidden, len(hidden)
+
+
 def storage_identity(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
 def is_alias(x: object, tensor: torch.Tensor) -> bool:
-    return isinstance(x, torch.Tensor) and torch._C._is_alias_of(x, tensor)  # type: ignore[attr-defined]
+    is_strided = isinstance(x, torch.Tensor) and x.layout is tensor.layout is torch.strided
+    return is_strided and torch._C._is_alias_of(x, tensor)  # type: ignore[attr-defined]
 
 
 def restore_version(tensor: torch.Tensor, version: int) -> None:

@@ -96,3 +96,26 @@ def test_an_input_beside_the_overwritten_one():
         actual = results(compiled, x, *states(lambda x: x.view(-1)[:128].view(2, 8, 8)))
     expected = fn(x, *map(torch.clone, states(lambda x: x.view(-1)[:128].view(2, 8, 8))))
     torch.testing.assert_close(actual, results(lambda x: expected, x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("budget", [0.0, 1.0])
+@pytest.mark.parametrize(
+    ("layout", "window"),
+    [
+        (lambda x: x[0, :12:2], ((8,), (1,))),
+        (lambda x: x[0, 3:], ((8, 8), (1, 1), 3)),
+        (lambda x: x[2:], ((8,), (1,), 1)),
+    ],
+    ids=["between", "overlapping", "before"],
+)
+def test_storage_around_the_overwritten_input(layout, window, budget, dynamic):
+    def fn(x, state):
+        y = (x + state.as_strided(*window)).tanh() ** 2
+        state.add_(1)
+        return y
+
+    x = torch.randn(8, 8, requires_grad=True)
+    with kernels(), config.patch(activation_memory_budget=budget):
+        actual = results(accy(fn, dynamic=dynamic), x, states(layout))
+    torch.testing.assert_close(actual, results(fn, x, states(layout)))

@@ -3,6 +3,7 @@
 from torch import fx
 
 from torch_accy import torch_private
+from torch_accy.aten import strided
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
 from torch_accy.joint.edit import Emitter, calls_to, operand
@@ -16,10 +17,12 @@ def save_copies(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     # What backward writes to must be the input itself.
     targets = {operand(x).name for x in calls_to(backward, aten.copy_.default)}
     stale = [example_of(x) for x in written if x.name not in targets]
+    first_write = min(writes, default=end)
+    addressed = [operand(x) for graph in (forward, backward) for x in calls_to(graph, *strided.OPS)]
 
     def copied(node: fx.Node) -> fx.Node:
-        if node in written:  # `copy` keeps the strides, which backward was traced with
-            return Emitter(min(writes, default=end), node)(aten.copy.default, node, node)
+        if node in written:
+            return _copy(Emitter(first_write, node), node, addressed)
         if node.op == "placeholder":  # another part of the same memory
             return node
         return Emitter(end, node).copy(node, {operand(node): copied(operand(node))})
@@ -28,3 +31,12 @@ def save_copies(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
         if any(torch_private.is_alias(example_of(node), x) for x in stale):
             outputs[at] = copied(node)
     end.args = (tuple(outputs),)
+
+
+def _copy(emit: Emitter, x: fx.Node, addressed: list[fx.Node]) -> fx.Node:
+    """With the strides that backward was traced with. If an op addresses the storage of `x`, it may
+    read between and around the elements, so all of it is copied, as a scatter of nothing does."""
+    if not any(torch_private.is_alias(example_of(y), example_of(x)) for y in addressed):
+        return emit(aten.copy.default, x, x)
+    nothing = emit.new(aten.empty.memory_format, x, [0])
+    return emit(aten.as_strided_scatter.default, x, nothing, [0], [1])

@@ -1,0 +1,65 @@
+"""Lets autograd see a write, between forward and backward, to memory that was saved.
+
+Autograd compares version counters, which PyTorch's views share. Each of a host function's views has
+its own, so what forward saves is tied here to the input or output whose memory it lies in.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_accy import torch_private
+from torch_accy.aten.traced import example_of
+
+Run = Callable[[list[Any]], Any]
+Places = tuple[int, ...]  # among the results, all of one tensor
+
+
+@dataclass
+class _Tied:
+    run: Run
+    to_inputs: list[tuple[Places, int]]
+    to_outputs: list[tuple[Places, int]]
+
+    def __call__(self, args: list[Any]) -> list[Any]:
+        ties = [(places, args[at]) for places, at in self.to_inputs]  # `run` empties the list
+        results = list(self.run(args))
+        ties += [(places, results[at]) for places, at in self.to_outputs]
+        for places, owner in ties:
+            tied = owner.detach()  # it has the owner's counter, and keeps it under other data
+            tied.data = results[places[0]]
+            for at in places:
+                results[at] = tied
+        return results
+
+
+def share_versions(run: Run, forward: fx.Graph) -> Run:
+    inputs = {x: at for at, x in enumerate(forward.find_nodes(op="placeholder"))}
+    outputs = torch_private.output_numbers(forward)
+    memories: dict[tuple[fx.Node, int], dict[fx.Node, Places]] = defaultdict(dict)
+    for at, node in enumerate(forward.output_node().args[0]):  # type: ignore[arg-type]
+        x = example_of(node) if isinstance(node, fx.Node) else None
+        if isinstance(x, Tensor) and x.layout is torch.strided and node not in inputs:
+            tensors = memories[_base(node, x), torch_private.storage_identity(x)]
+            tensors[node] = (*tensors.get(node, ()), at)
+    tied = _Tied(run, [], [])
+    for (base, _), tensors in memories.items():
+        results = sorted(at for places in tensors.values() for at in places)
+        if base in inputs:
+            tied.to_inputs += [(places, inputs[base]) for places in tensors.values()]
+        elif len(results) > 1 and results[0] in outputs and list(tensors) != [base]:
+            tied.to_outputs += [(places, results[0]) for places in tensors.values()]
+            torch_private.keep_version_counters([outputs[at] for at in results if at in outputs])
+    return tied if tied.to_inputs or tied.to_outputs else run
+
+
+def _base(node: fx.Node, x: Tensor) -> fx.Node:
+    """The input, or the op, that `x` has its memory from."""
+    for source in node.all_input_nodes:
+        if any(torch_private.is_alias(y, x) for y in torch_private.tree_leaves(example_of(source))):
+            return _base(source, x)
+    return node
