@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import stages
+from tests.fuzz.gradients import check_gradients
 from tests.fuzz.oracle import check
 from tests.fuzz.program import Input
 from tests.observing import observe
@@ -41,3 +42,12 @@ def test_polygamma_at_negative_halves():
         found = stages.load(stages.plan_of(lambda x: x.polygamma(6), x), Interpreter())([x])
     assert launches
     torch.testing.assert_close(found[0], x.double().polygamma(6).float(), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("offset", [5, -4])
+def test_the_gradient_of_a_diagonal_that_lies_outside(offset):
+    def program(x):
+        return [x.diagonal(offset) * 2, x.sin()]
+
+    calls = ([Input(shape, torch.float64)] for shape in [(3, 5), (6, 8)])
+    assert check_gradients(program, *calls, symbolic=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch_accy.aten.builder import AtenBuilder, axes_of, larger, resized, smaller, wrapped
 from torch_accy.aten.registry import aten, prims, rule
 from torch_accy.ir import Arg, Size, Value, ew
-from torch_accy.ir.sizes import normal
+from torch_accy.ir.sizes import at_most, normal
 
 
 @rule(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
@@ -201,6 +201,10 @@ def diagonal_scatter(
     indices = [g.iota(base.shape, dim) for dim in range(base.rank)]
     row, column = indices[dim1], indices[dim2]
     others = [index for index in indices if index not in (row, column)]
+    part, length = g.convert(part, base.dtype), part.shape[-1]
+    if not at_most(1, length):  # on some calls the diagonal may lie outside, with nothing to gather
+        longer = g.constant(0, base.dtype, (*part.shape[:-1], normal(length + 1)))
+        part = g.pad(part, [0] * part.rank, longer)
     along = g.clamp(g.apply(ew.MINIMUM, row, column), 0, part.shape[-1] - 1)
-    spread = g.gather(g.convert(part, base.dtype), [*others, along])
+    spread = g.gather(part, [*others, along])
     return g.select(g.apply(ew.EQ, g.sub(column, row), offset), spread, base)
