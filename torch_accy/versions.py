@@ -41,7 +41,8 @@ def share_versions(run: Run, forward: fx.Graph) -> Run:
     inputs = {x: at for at, x in enumerate(forward.find_nodes(op="placeholder"))}
     outputs = torch_private.output_numbers(forward)
     memories: dict[tuple[fx.Node, int], dict[fx.Node, Places]] = defaultdict(dict)
-    for at, node in enumerate(forward.output_node().args[0]):  # type: ignore[arg-type]
+    returned: Any = forward.output_node().args[0]
+    for at, node in enumerate(returned):
         x = example_of(node) if isinstance(node, fx.Node) else None
         if isinstance(x, Tensor) and x.layout is torch.strided and node not in inputs:
             tensors = memories[_base(node, x), torch_private.storage_identity(x)]

@@ -7,6 +7,7 @@ import contextlib
 import re
 import warnings
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -31,20 +32,26 @@ def _promoting_to_float64():
 @_promoting_to_float64()
 def check_gradients(function, *calls, symbolic=False):
     """`calls` are lists of `Input`s. Returns `{"any"}` if a kernel ran."""
-    for candidate in (_then_overwriting(function), function):
-        try:
-            expected = [_train(candidate, inputs, function) for inputs in calls]
-            break
-        except RuntimeError as error:  # eager's backward needed what was overwritten
-            refusal = error
-    else:
-        raise Untraceable(str(refusal))
+
+    def in_eager(candidate):
+        return [_train(candidate, inputs, function) for inputs in calls]
+
+    try:
+        expected = {function: in_eager(function)}
+    except RuntimeError as error:
+        raise Untraceable(str(error)) from error
+    with contextlib.suppress(RuntimeError):  # eager's backward needs what is overwritten
+        overwriting = _then_overwriting(function)
+        expected[overwriting] = in_eager(overwriting)
 
     def attempt(**settings):
-        torch._dynamo.reset()
-        compiled = torch.compile(candidate, fullgraph=True, dynamic=symbolic, **settings)
-        for inputs, want in zip(calls, expected, strict=True):
-            _compare(want, _train(compiled, inputs, function))
+        for candidate, wanted in expected.items():
+            torch._dynamo.reset()
+            compiled = torch.compile(candidate, fullgraph=True, dynamic=symbolic, **settings)
+            for inputs, want in zip(calls, wanted, strict=True):
+                _compare(want, _train(compiled, inputs, function))
+            if candidate is function and settings["backend"] == "accy":
+                _check_late_writes(compiled, calls[0], function, wanted[0])
 
     try:
         with observe() as launches:
@@ -88,8 +95,23 @@ def _then_overwriting(function):
     return overwriting
 
 
-def _train(run, inputs, function):
-    """Two of three floats are learned, unless `function` writes to them."""
+def _check_late_writes(run, inputs, function, expected):
+    """A write to an output or an input before backward changes no gradient, or backward raises."""
+    for at in range(len(expected[0])):
+        try:
+            actual = _train(run, inputs, function, overwritten=at)
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+        else:
+            _compare(expected, actual)
+
+
+def _train(run, inputs, function, overwritten=None):
+    """The outputs and inputs after forward, and the gradients.
+
+    Two of three floats are learned, unless `function` writes to them.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         function(*(probes := arguments(inputs)))
@@ -97,17 +119,20 @@ def _train(run, inputs, function):
         is_free = [x.is_floating_point() and not x._version for x in probes]
         learned = [x.requires_grad_() for at, x in enumerate(args) if is_free[at] and at % 3 != 1]
         outputs = run(*args)
+        tensors = [x.detach() for x in (*outputs, *args)]
+        values = [x.clone() for x in tensors]
+        if overwritten is not None and 0 not in (x := tensors[overwritten]).stride():
+            x.copy_(x == 0)
         roots = [y for y in outputs if y.requires_grad]
         tangents = [torch.arange(y.numel()).view(y.shape).to(y.dtype).cos() for y in roots]
         if roots:
             torch.autograd.backward(roots, tangents)
-    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in learned]
-    return [x.detach() for x in (*outputs, *args, *gradients)]
+    return values, [torch.zeros_like(x) if x.grad is None else x.grad for x in learned]
 
 
 def _compare(want, got):
     """Where eager's is not finite, the order of a formula's factors decides between inf and NaN."""
-    for at, (w, g) in enumerate(zip(want, got, strict=True)):
+    for at, (w, g) in enumerate(zip(chain(*want), chain(*got), strict=True)):
         assert (w.shape, w.dtype) == (g.shape, g.dtype), f"tensor {at} has another type"
         w, g = w[w.isfinite()], g[w.isfinite()]
         scale = 1 + float(w.double().abs().max()) if w.numel() else 1
