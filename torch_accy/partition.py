@@ -14,6 +14,7 @@ from torch_accy.joint.logits import mark_logits
 from torch_accy.joint.overwritten import save_copies
 from torch_accy.joint.products import fuse_products
 from torch_accy.joint.saved import save_less
+from torch_accy.joint.separate import separate_results
 from torch_accy.joint.slicing import slice_logits
 from torch_accy.options import Options
 from torch_accy.target import Target, find_target
@@ -28,6 +29,7 @@ def partition(
     save_less(joint.graph, device)
     keep_draws(joint.graph)
     forward, backward = torch_private.min_cut(joint, inputs, **settings)
+    separate_results(forward.graph)
     save_copies(forward.graph, backward.graph, settings["num_fwd_outputs"])
     return _finish(forward), _finish(backward)
 

@@ -1,6 +1,7 @@
 """Every name of torch that is not public, so that a new version of torch breaks one file."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -247,10 +248,14 @@ def decline_donated_buffers() -> None:
 
 
 def keep_version_counters(outputs: Sequence[int | None]) -> None:
-    """Says that these are no views at run time. AOTAutograd hides one under a new counter."""
+    """Keeps AOTAutograd from giving these new ones by `_unsafe_view`. It does so to hide a view,
+    which these are not at run time, and when it rebuilds an alias by replaying how it was made."""
     if (metadata := _aot_metadata()) is not None:
         hidden = [at for at in metadata.unsafe_view_out_indices if at not in outputs]
         metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = hidden, len(hidden)
+        for at, info in enumerate(metadata.output_info):
+            if at in outputs:
+                metadata.output_info[at] = dataclasses.replace(info, view_meta_sequence=None)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

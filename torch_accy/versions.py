@@ -52,7 +52,7 @@ def share_versions(run: Run, forward: fx.Graph) -> Run:
         results = sorted(at for places in tensors.values() for at in places)
         if base in inputs:
             tied.to_inputs += [(places, inputs[base]) for places in tensors.values()]
-        elif len(results) > 1 and results[0] in outputs and list(tensors) != [base]:
+        elif results[0] in outputs and results[-1] not in outputs and list(tensors) != [base]:
             tied.to_outputs += [(places, results[0]) for places in tensors.values()]
             torch_private.keep_version_counters([outputs[at] for at in results if at in outputs])
     return tied if tied.to_inputs or tied.to_outputs else run

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backend.helpers import accy, kernels
+from tests.backend.helpers import accy, kernels, results
 from torch_accy import pipeline
 
 MODIFIED = "modified by an inplace operation"
@@ -92,3 +92,32 @@ def test_a_graph_from_the_cache_sees_the_write_too():
         h.add_(1)
         with pytest.raises(RuntimeError, match=MODIFIED):
             y.sum().backward()
+
+
+def test_a_write_to_an_output_that_autograd_rebuilds_as_a_view():
+    def fn(x, w):
+        h = x @ w
+        return h, h[:, 0], (h + 1).sin()
+
+    with kernels():
+        _, part, y = accy(fn)(torch.randn(2, 4, 4, requires_grad=True), torch.randn(4, 4))
+    part.add_(1)
+    with pytest.raises(RuntimeError, match=MODIFIED):
+        y.sum().backward()
+
+
+def test_gates_that_are_not_saved_are_written_one_by_one():
+    def gates(x, w):
+        return (x @ w + 1).unsafe_chunk(2)
+
+    def cell(gates):
+        def run(x, w):
+            a, b = gates(x, w)
+            return a.sigmoid_() * b.tanh_()
+
+        return run
+
+    x, w = torch.randn(4, 6, requires_grad=True), torch.randn(6, 6)
+    with kernels():
+        actual = results(cell(accy(gates)), x, w)
+    torch.testing.assert_close(actual, results(cell(gates), x, w))

@@ -119,3 +119,19 @@ def test_storage_around_the_overwritten_input(layout, window, budget, dynamic):
     with kernels(), config.patch(activation_memory_budget=budget):
         actual = results(accy(fn, dynamic=dynamic), x, states(layout))
     torch.testing.assert_close(actual, results(fn, x, states(layout)))
+
+
+@pytest.mark.parametrize("read", [lambda b: b, lambda b: b[0]], ids=["whole", "view"])
+def test_an_input_beside_an_overwritten_one_that_needs_a_gradient(read):
+    def fn(a, b, w):
+        a.add_(w)
+        return (read(b) * w).sin()
+
+    def on_halves(fn):
+        return lambda x, w: (fn((h := x * 1)[0], h[1], w), h)
+
+    x, w = torch.randn(2, 4, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+    with kernels():
+        actual = results(on_halves(accy(fn)), x, w)
+    apart = on_halves(lambda a, b, w: fn(a, b.clone(), w))
+    torch.testing.assert_close(actual, results(apart, x, w))

@@ -23,6 +23,11 @@ def same(x: Any) -> Any:
     return x
 
 
+def hint_of(size: torch.SymInt) -> int | None:
+    """What it was while tracing. A size from data had no number, nor had a jagged one."""
+    return None if isinstance(hint := size.node.hint, torch.SymInt | None) else int(hint)
+
+
 def expect(found: object, promised: object) -> None:
     if found != promised:
         raise RuntimeError(f"a value read from data is {found}, but was checked to be {promised}")
@@ -46,8 +51,8 @@ class HostScalars:
             return x.node.pytype(expr)
         if isinstance(x, torch.SymInt):
             expr = normal(expr)
-            if isinstance(expr, sympy.Symbol) and x.node.hint is not None:
-                self.hints[expr] = int(x.node.hint)
+            if isinstance(expr, sympy.Symbol) and (hint := hint_of(x)) is not None:
+                self.hints[expr] = hint
         return expr.subs(self._renamed) if self._renamed else expr
 
     def shape(self, sizes: Iterable[Any]) -> Shape:
@@ -103,8 +108,8 @@ class HostScalars:
         while pending:
             pending.sort(key=lambda pair: -len(symbols_of([self.expr(pair[1])]) - self.bound))
             holder, x = pending.pop()
-            if isinstance(x, torch.SymInt) and x.node.hint is not None:
-                self.hints[holder] = int(x.node.hint)
+            if isinstance(x, torch.SymInt) and (hint := hint_of(x)) is not None:
+                self.hints[holder] = hint
             if self.is_known(expr := self.expr(x)):
                 if is_data and expr != holder:
                     args = holder, expr

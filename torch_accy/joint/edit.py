@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_accy import torch_private
+from torch_accy.aten.host import hint_of
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
 from torch_accy.ir.sizes import UNKNOWN_SIZE
@@ -125,7 +126,7 @@ def usual(size: Any) -> int:
     """A size as it was while tracing."""
     if isinstance(size, int):
         return size
-    return UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+    return UNKNOWN_SIZE if (hint := hint_of(size)) is None else hint
 
 
 def usual_bytes(x: Tensor) -> int:
