@@ -90,7 +90,7 @@ class _Compiler:
             capture = capture_of(graph, role, names, self.device, self.options)
             self.replays = not capture.obstacle
             run = Replayed(run, capture, getattr(run, "constants", ()))
-        if role == "forward":
+        if role != "backward":
             run = share_versions(run, graph.graph)
         return caching.Compiled(run) if self.cached else run
 

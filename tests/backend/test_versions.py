@@ -1,4 +1,4 @@
-"""A write between forward and backward never gives a wrong gradient in silence."""
+"""Results that share memory, and writes to them before backward, give no wrong gradient."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backend.helpers import accy, kernels, results
+from tests.backend.helpers import accy, check, kernels, results
 from torch_accy import pipeline
 
 MODIFIED = "modified by an inplace operation"
@@ -24,6 +24,10 @@ OUTPUTS = {
     "base of a saved view": lambda x, w: (h := x @ w, h[0] + x),
     "part": lambda x, w: ((h := x @ w)[1], h + 1),
 }
+
+
+def inputs():
+    return torch.randn(4, 6, requires_grad=True), torch.randn(6, 6)
 
 
 def squashed(fn):
@@ -61,7 +65,7 @@ def test_the_view_follows_its_own_input_when_two_shared_memory_at_first():
 
 @pytest.mark.parametrize("fn", OUTPUTS.values(), ids=OUTPUTS)
 def test_a_write_to_an_output_that_backward_recomputes_from(fn):
-    x, w = torch.randn(4, 6, requires_grad=True), torch.randn(6, 6)
+    x, w = inputs()
     with kernels():
         h, y = accy(squashed(fn))(x, w)
     h.add_(1)
@@ -76,7 +80,7 @@ def test_such_an_output_has_its_gradient_and_may_be_written_afterwards(fn):
         (gradient,) = torch.autograd.grad((h * h).sum() + y.sum(), x)
         return gradient, h.mul_(2)
 
-    x, w = torch.randn(4, 6, requires_grad=True), torch.randn(6, 6)
+    x, w = inputs()
     with kernels():
         actual = step(accy(squashed(fn)))
     torch.testing.assert_close(actual, step(squashed(fn)), rtol=1e-4, atol=1e-4)
@@ -87,7 +91,7 @@ def test_a_graph_from_the_cache_sees_the_write_too():
     for plans in (2, 0):
         torch.compiler.reset()
         with kernels(), mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
-            h, y = accy(fn)(torch.randn(4, 6, requires_grad=True), torch.randn(6, 6))
+            h, y = accy(fn)(*inputs())
         assert lower.call_count == plans
         h.add_(1)
         with pytest.raises(RuntimeError, match=MODIFIED):
@@ -117,7 +121,21 @@ def test_gates_that_are_not_saved_are_written_one_by_one():
 
         return run
 
-    x, w = torch.randn(4, 6, requires_grad=True), torch.randn(6, 6)
+    x, w = inputs()
     with kernels():
         actual = results(cell(accy(gates)), x, w)
     torch.testing.assert_close(actual, results(cell(gates), x, w))
+
+
+@pytest.mark.parametrize("view", [torch.t, torch.flatten, lambda y: y[0]])
+def test_an_output_keeps_its_gradient_beside_a_detached_one(view):
+    check(lambda x, w: (view(y := x @ w + 1), y.detach()), *inputs())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_two_outputs_of_one_layout_are_two_tensors(mode):
+    with kernels(), mode():
+        y, same = accy(lambda x: (y := x + 1, y.view_as(y)))(torch.randn(4, 6))
+        same.t_()
+    assert (y.shape, same.shape) == ((4, 6), (6, 4))
+    assert y.data_ptr() == same.data_ptr()
