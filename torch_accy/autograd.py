@@ -56,6 +56,7 @@ def differentiate(
             torch_private.decline_donated_buffers()
         else:
             mutated = torch_private.mutated_arguments()
+            torch_private.replay_only_true_views()
         names = [_name(node, role, arguments) for node in graph.graph.find_nodes(op="placeholder")]
         run: Any = finish(
             compile_graph(graph, role != "inference", role, names), graph, role, names

@@ -248,14 +248,20 @@ def decline_donated_buffers() -> None:
 
 
 def keep_version_counters(outputs: Sequence[int | None]) -> None:
-    """Keeps AOTAutograd from giving these new ones by `_unsafe_view`. It does so to hide a view,
-    which these are not at run time, and when it rebuilds an alias by replaying how it was made."""
+    """Says that these are no views at run time. AOTAutograd hides one under a new counter."""
     if (metadata := _aot_metadata()) is not None:
         hidden = [at for at in metadata.unsafe_view_out_indices if at not in outputs]
         metadata.unsafe_view_out_indices, metadata.num_unsafe_view_outputs = hidden, len(hidden)
-        for at, info in enumerate(metadata.output_info):
-            if at in outputs:
-                metadata.output_info[at] = dataclasses.replace(info, view_meta_sequence=None)
+
+
+def replay_only_true_views() -> None:
+    """AOTAutograd rebuilds outputs that share memory by replaying how each was made. That may
+    include the `_unsafe_view` in `matmul`, after which autograd misses a write to another."""
+    outputs = getattr(_aot_metadata(), "output_info", [])
+    for at, info in enumerate(outputs):
+        steps = info.view_meta_sequence.sequence if info.view_meta_sequence else ()
+        if any("unsafe" in type(step).__name__ for step in steps):
+            outputs[at] = dataclasses.replace(info, view_meta_sequence=None)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

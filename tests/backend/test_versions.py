@@ -139,3 +139,21 @@ def test_two_outputs_of_one_layout_are_two_tensors(mode):
         same.t_()
     assert (y.shape, same.shape) == ((4, 6), (6, 4))
     assert y.data_ptr() == same.data_ptr()
+
+
+def test_a_write_to_one_view_of_a_batched_product_shows_in_the_gradient_of_another():
+    def views(x, w):
+        return (y := x.sin().view(2, 2, 6) @ w)[0], y.flatten()
+
+    def edited(views):
+        def run(x, w):
+            part, whole = views(x, w)
+            part.mul_(2)
+            return whole
+
+        return run
+
+    x, w = inputs()
+    with kernels():
+        actual = results(edited(accy(views)), x, w)
+    torch.testing.assert_close(actual, results(edited(views), x, w), rtol=1e-4, atol=1e-4)
