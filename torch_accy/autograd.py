@@ -23,6 +23,10 @@ Finish = Callable[[Any, GraphModule, Role, Sequence[str]], Any]
 """Wraps what was compiled for a whole graph, as opposed to a region in it."""
 
 
+class _MistracedError(Exception):
+    """The graph is to be traced again, with every write to an input left until after it."""
+
+
 def differentiate(
     gm: GraphModule,
     inputs: Sequence[Any],
@@ -54,6 +58,8 @@ def differentiate(
         nonlocal mutated
         if role == "backward":
             torch_private.decline_donated_buffers()
+        elif torch_private.misplaces_an_output():
+            raise _MistracedError
         else:
             mutated = torch_private.mutated_arguments()
             torch_private.replay_only_true_views()
@@ -73,14 +79,18 @@ def differentiate(
         plain = partial(compile_as, role)
         return torch_private.cacheable(plain) if cached else plain
 
-    compiled = torch_private.aot_autograd(
+    backend = partial(
+        torch_private.aot_autograd,
         fw_compiler=compiler_for("forward"),
         bw_compiler=compiler_for("backward"),
         inference_compiler=compiler_for("inference"),
         partition_fn=split,
         decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )(gm, inputs)
+    )
+    try:
+        compiled = backend(keep_inference_input_mutations=True)(gm, inputs)
+    except _MistracedError:
+        compiled = backend(keep_inference_input_mutations=False)(gm, inputs)
     return compiled, mutated
 
 

@@ -231,6 +231,17 @@ def mutated_arguments() -> list[bool] | None:
     return None if metadata is None else [info.mutates_data for info in metadata.input_info]
 
 
+def misplaces_an_output() -> bool:
+    """Where the graph writes to an input and returns it, AOTAutograd puts the input in that
+    result's place. It miscounts if it leaves the write to another input until after the graph."""
+    metadata = _aot_metadata()
+    if metadata is None or not metadata.num_mutated_inp_runtime_indices:
+        return False
+    returned = (x for x in metadata.output_info if x.output_type is schemas.OutputType.is_input)
+    writes = (metadata.input_info[x.base_idx].mutation_type for x in returned)
+    return schemas.MutationType.MUTATED_IN_GRAPH in writes
+
+
 def static_inputs() -> list[int]:
     """The inputs of the forward being compiled whose address Dynamo expects to stay."""
     return list(getattr(_aot_metadata(), "static_input_indices", ()))

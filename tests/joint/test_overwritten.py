@@ -135,3 +135,20 @@ def test_an_input_beside_an_overwritten_one_that_needs_a_gradient(read):
         actual = results(on_halves(accy(fn)), x, w)
     apart = on_halves(lambda a, b, w: fn(a, b.clone(), w))
     torch.testing.assert_close(actual, results(apart, x, w))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_returned_input_beside_one_that_is_written_with_a_gradient(place, dynamic):
+    def fn(x, w, state):
+        outputs = [x.add_(w).sin().flatten()]
+        outputs.insert(place, state.mul_(2))
+        return outputs
+
+    def on_copies(fn):
+        return lambda x, w: (fn(h := x * 1, w, state := states(LAYOUTS["dense"])), h, state)
+
+    x, w = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8, requires_grad=True)
+    with kernels():
+        actual = results(on_copies(accy(fn, dynamic=dynamic)), x, w)
+    torch.testing.assert_close(actual, results(on_copies(fn), x, w))
