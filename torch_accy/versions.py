@@ -7,7 +7,6 @@ autograd must be given two, or neither has a gradient.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,8 @@ from torch import Tensor, fx
 
 from torch_accy import torch_private
 from torch_accy.aten.traced import example_of
+from torch_accy.runtime.graphs import Run
 
-Run = Callable[[list[Any]], Any]
 Places = tuple[int, ...]  # among the results, all of one tensor
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_accy.aten.host import hint_of
 from torch_accy.aten.registry import aten
 from torch_accy.aten.traced import example_of
 from torch_accy.ir.dtypes import rounds_beyond
@@ -92,7 +93,7 @@ def _candidates(graph: fx.Graph) -> list[fx.Node]:
 
 def _has_known_width(product: fx.Node) -> bool:
     classes = example_of(product).shape[1]
-    return classes > 1 if isinstance(classes, int) else classes.node.hint is not None
+    return classes > 1 if isinstance(classes, int) else hint_of(classes) is not None
 
 
 def _log_softmax_of(node: fx.Node) -> tuple[fx.Node, list[int]] | None:

@@ -13,10 +13,9 @@ def save_copies(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
     """Forward gives so many `results`, and then what it saves."""
     end, writes = forward.output_node(), calls_to(forward, aten.copy_.default)
     outputs: list[fx.Node] = list(end.args[0])  # type: ignore[arg-type]
-    written = set(map(operand, writes))
+    inputs, written = forward.find_nodes(op="placeholder"), set(map(operand, writes))
     # Such a write changes the version of every input in the same memory, once they are saved.
     for late in map(example_of, torch_private.written_afterwards(forward)):
-        inputs = forward.find_nodes(op="placeholder")
         written.update(x for x in inputs if torch_private.is_alias(example_of(x), late))
     # What backward writes to must be the input itself.
     targets = {operand(x).name for x in calls_to(backward, aten.copy_.default)}
